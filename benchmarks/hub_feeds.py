@@ -12,7 +12,7 @@ import soundfile
 from PIL import Image
 from tokenizers import Tokenizer
 
-from quantize_cli.feeds import Array, Feed
+from quantize_cli.numerics.tensors import Array, Feed
 
 LENGTH = 128
 RATE = 16000

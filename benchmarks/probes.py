@@ -51,22 +51,22 @@ def help_time(space: Workspace, model: str) -> Record:
 def calibration_pass(space: Workspace, model: str) -> Record:
     """Replays the pass of a real `--effort fast` run, in turn with plain inference."""
     from quantize_cli.calibrate import collect
+    from quantize_cli.drivers import tapping
 
     subject = prepare(space, model)
     feeds = FeedFolder(subject.folder / "calibration")[:PASS_SAMPLES]
-    with mock.patch.object(collect, "observe", wraps=collect.observe) as observe:
-        session, *_ = _first_call(
-            collect,
-            "stream",
-            lambda: quantize_cli.quantize(
-                subject.model, feeds, output=subject.folder / "unused.onnx", effort="fast"
-            ),
-        )
-    prepared, tensors, run, _ = observe.call_args.args
-    run = collect.Pass(feeds, run.machine, optimize=run.optimize)
+    prepared, tensors, run, _ = _first_call(
+        collect,
+        "observe",
+        lambda: quantize_cli.quantize(
+            subject.model, feeds, output=subject.folder / "unused.onnx", effort="fast"
+        ),
+    )
+    run = tapping.Pass(feeds, run.machine, optimize=run.optimize)
+    session = tapping.worker_session(tapping.with_taps(prepared, tensors)[0], run.machine)
     plain = runtimes.load(subject.model, "cpu", CORES)
     plain(feeds[0])
-    with mock.patch.object(collect, "worker_session", return_value=session):
+    with mock.patch.object(tapping, "worker_session", return_value=session):
         rounds = [
             (
                 _seconds(lambda: [plain(feed) and None for feed in feeds]),

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from quantize_cli.feeds import Feed
+from quantize_cli.numerics.tensors import Feed
 
 Runtime = Literal["cpu", "exact", "openvino"]
 """With "exact", onnxruntime computes Q/DQ as written, in float, so nothing can saturate."""

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.hub_feeds import Feeds, nchw, speech_files
 from benchmarks.runtimes import load
-from quantize_cli.feeds import Feed
+from quantize_cli.numerics.tensors import Feed
 
 WORDS = """Invoice total amount due Street London receipt thank you for shopping with us Quantity
 price Monday January keep dry fragile Exit platform gate boarding Chapter the and of quickly

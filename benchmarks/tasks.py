@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantize_cli.feeds import Array, Feed
+from quantize_cli.numerics.tensors import Array, Feed
 
 ANSWER = "@answer"  # what the score is computed from; never part of the SQNR
 VOCABULARY_STRIDE = 16

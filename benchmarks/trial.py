@@ -31,7 +31,7 @@ from benchmarks.workspace import (
     source_digest,
     write_feeds,
 )
-from quantize_cli.feeds import Feed
+from quantize_cli.numerics.tensors import Feed
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 TIMING_S = 2.5

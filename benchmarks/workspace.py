@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from quantize_cli.feeds import Feed
+from quantize_cli.numerics.tensors import Feed
 
 ROOT = Path(__file__).parent.parent
 QUANTIZE = (sys.executable, "-m", "quantize_cli")

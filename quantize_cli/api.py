@@ -1,34 +1,31 @@
 """The Python API, which the command line calls too."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO, TypeAlias, Unpack
 
 import onnx
 
-from quantize_cli import pipeline, provenance
-from quantize_cli.atomic import check_writable
-from quantize_cli.data import DataSource, load_samples
-from quantize_cli.data.sample import chain
+from quantize_cli import pipeline
+from quantize_cli.data.sample import DataSource, Samples
+from quantize_cli.drivers.driver import Driver
+from quantize_cli.drivers.single_call import SingleCall
 from quantize_cli.errors import InputError
-from quantize_cli.feeds import Samples
-from quantize_cli.graph.edit import input_specs, spec_of
-from quantize_cli.graph.save import check_output
-from quantize_cli.job import Job
-from quantize_cli.options import Options
-from quantize_cli.plan.targets import check_format
+from quantize_cli.graph.load import Source, external_files
+from quantize_cli.pipeline import Job
+from quantize_cli.recipe.files import Use, default_output, files_read, refuse_overlap
+from quantize_cli.recipe.keywords import Settings, StrPath, make_options
+from quantize_cli.recipe.options import Gates, Options
+from quantize_cli.recipe.resolve import Recipe, idle_options, resolve
 from quantize_cli.result import Analysis, Result, Size
 from quantize_cli.runtime.session import Machine
-from quantize_cli.settings import idle_options, make_options
-from quantize_cli.settings.files import Use, default_output, files_read, refuse_overlap
-from quantize_cli.settings.table import Settings, StrPath
-from quantize_cli.source import Source, load_model
+from quantize_cli.stages.load import load_model, samples_for
+from quantize_cli.support.atomic import check_writable, staging_folder
+from quantize_cli.support.lazy import chain
+from quantize_cli.support.scratch import ScratchFile
 from quantize_cli.verify.gates import check_measurable
 
 Model: TypeAlias = StrPath | onnx.ModelProto
@@ -63,13 +60,15 @@ def quantize(
         InputError: The model, the data, the output or an option cannot be used.
         ToolError: A fault in the tool, such as a result that does not run.
     """
-    checked = checked_options(options)
+    recipe = checked_recipe(options)
     given = _path_or_proto(model)
-    destination = _destination(output, given, checked)
-    _check_writes(destination, given, checked, {**options, "data": data, "eval_data": eval_data})
-    job = _job(load_model(given), data, eval_data, checked)
-    check_measurable(job)
-    warnings = idle_options(checked)
+    destination = _destination(output, given, recipe.options)
+    _check_writes(
+        destination, given, recipe.options, {**options, "data": data, "eval_data": eval_data}
+    )
+    job = _job(load_model(given), data, eval_data, recipe)
+    check_measurable(recipe, job.samples, job.driver.machine)
+    warnings = idle_options(recipe)
     if isinstance(destination, Path):
         kept = _kept(job, destination) if skip_existing else None
         result = kept or pipeline.run(job, destination)
@@ -93,10 +92,10 @@ def compare(
 
     The arguments and errors are those of `quantize`. The status is "ok" or "gate_missed".
     """
-    checked = checked_options(options)
+    recipe = checked_recipe(options)
     source, candidate = load_model(_path_or_proto(model)), load_model(_path_or_proto(other))
-    job = _job(source, data, eval_data, checked)
-    check_measurable(job)
+    job = _job(source, data, eval_data, recipe)
+    check_measurable(recipe, job.samples, job.driver.machine)
     if eval_data is None and job.samples.metric is None:
         job = dataclasses.replace(job, samples=_all_for_checking(job.samples))
     return dataclasses.replace(pipeline.compare(job, candidate), output=candidate.label)
@@ -109,23 +108,26 @@ def analyze(
     eval_data: DataSource | None = None,
     **options: Unpack[Settings],
 ) -> Analysis:
-    """Rank the layers by the harm that quantizing them does, worst first.
+    """Rank the layers by their sensitivity to quantization, worst first.
 
     The arguments and errors are those of `quantize`.
     """
-    checked = checked_options(options)
+    recipe = checked_recipe(options)
     given = _path_or_proto(model)
-    _check_writes(None, given, checked, {**options, "data": data, "eval_data": eval_data})
-    analysis = pipeline.analyze(_job(load_model(given), data, eval_data, checked))
-    return dataclasses.replace(analysis, warnings=(*idle_options(checked), *analysis.warnings))
+    _check_writes(None, given, recipe.options, {**options, "data": data, "eval_data": eval_data})
+    analysis = pipeline.analyze(_job(load_model(given), data, eval_data, recipe))
+    return dataclasses.replace(analysis, warnings=(*idle_options(recipe), *analysis.warnings))
 
 
-def checked_options(given: Mapping[str, object]) -> Options:
-    """The options, after every check that needs neither the model nor the data."""
-    options = make_options(given)
-    check_format(options)
-    Machine.choose(options.provider, options.threads)
-    return options
+def checked_recipe(given: Mapping[str, object]) -> Recipe:
+    """After every check that needs neither the model nor the data."""
+    recipe = resolve(make_options(given))
+    _driver(recipe.options)
+    return recipe
+
+
+def _driver(options: Options) -> Driver:
+    return SingleCall(Machine.choose(options.provider, options.threads))
 
 
 def _path_or_proto(model: object) -> Path | onnx.ModelProto:
@@ -161,24 +163,26 @@ def _check_writes(
     options: Options,
     settings: Mapping[str, object],
 ) -> None:
-    source = model if isinstance(model, Path) else None
-    written = [Use(path, "a statistics file") for path in options.stats]
+    written, read = [Use(path, "a statistics file") for path in options.stats], files_read(settings)
+    written += [Use(destination, "the output")] if isinstance(destination, Path) else []
+    if isinstance(model, Path):
+        weights = external_files(model) if any(use.path.exists() for use in written) else ()
+        read += [
+            Use(model, "the model"),
+            *(Use(x, f"the weights of {model}") for x in weights),
+        ]
+    refuse_overlap(written, read)
     if isinstance(destination, Path):
-        check_output(destination, source)
-        written.append(Use(destination, "the output"))
-    refuse_overlap(
-        written, [*([Use(source, "the model")] if source else []), *files_read(settings)]
-    )
+        check_writable(destination)
     if len(options.stats) == 1 and not os.path.exists(options.stats[0]):
         check_writable(options.stats[0])
 
 
 def _job(
-    source: Source, data: DataSource | None, eval_data: DataSource | None, options: Options
+    source: Source, data: DataSource | None, eval_data: DataSource | None, recipe: Recipe
 ) -> Job:
-    inputs, outputs = input_specs(source.model), tuple(map(spec_of, source.model.graph.outputs))
-    samples = load_samples(data, eval_data, inputs, options, source.path, outputs)
-    return Job(source, samples, options, Machine.choose(options.provider, options.threads))
+    samples = samples_for(source, data, eval_data, recipe.data)
+    return Job(source, samples, recipe, _driver(recipe.options))
 
 
 def _all_for_checking(samples: Samples) -> Samples:
@@ -193,13 +197,12 @@ def _kept(job: Job, output: Path) -> Result | None:
         existing = load_model(output)
     except InputError:
         return None
-    if not provenance.matches(existing.model, job):
+    if not job.record().items() <= existing.model.metadata_props.items():
         return None
-    options = job.options
-    gates = (options.min_sqnr, options.max_drop, options.min_speedup, options.max_size)
-    if all(limit is None for limit in gates):
+    if job.recipe.gates == Gates():
         size = Size(job.source.size, existing.size)
-        result = Result(status="ok", model=job.source.label, target=options.target, size=size)
+        target = job.recipe.format.target.name
+        result = Result(status="ok", model=job.source.label, target=target, size=size)
     else:
         # The file may never have been held to these gates, or not on this evaluation data.
         result = pipeline.compare(job, existing)
@@ -209,8 +212,8 @@ def _kept(job: Job, output: Path) -> Result | None:
 
 
 def _run_into(job: Job, file: BinaryIO) -> Result:
-    with tempfile.TemporaryDirectory(prefix="quantize-") as folder:
-        path = Path(folder, "model.onnx")
+    with staging_folder(ScratchFile(".onnx").path) as folder:
+        path = folder / "model.onnx"
         result = pipeline.run(job, path)
         if len(os.listdir(folder)) > 1:
             raise InputError(

@@ -1,14 +1,10 @@
 """What a run found. Plain frozen data: every report is rendered from it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 Status = Literal["ok", "skipped", "gate_missed", "nothing_quantized", "bad_input", "fault"]
-Precision = Literal["int8", "per-token", "dynamic", "int16", "int4", "weights", "float"]
-"""How a weighted layer computes. "weights" is float compute on weights stored in 8 bits."""
 
 EXIT_CODES: Mapping[Status, int] = {
     "ok": 0,
@@ -66,12 +62,13 @@ class TaskScore:
     float_score: float
     quantized_score: float
     samples: int
+    higher_is_better: bool = True
 
     @property
     def drop_percent(self) -> float:
         """The loss as a percentage of the float score."""
         loss = self.float_score - self.quantized_score
-        return 100 * loss / (abs(self.float_score) or 1)
+        return 100 * (loss if self.higher_is_better else -loss) / (abs(self.float_score) or 1)
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,8 @@ class LayerReport:
     name: str
     op_type: str
     parameters: int
-    precision: Precision
+    precision: str
+    """How it computes, such as "int8". "weights" is float compute on weights stored in 8 bits."""
     kernel: str | None = None
     """The operator that onnxruntime really runs it in; None when that is unknown."""
     integer_kernel: bool = False
@@ -183,7 +181,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class LayerHarm:
+class LayerSensitivity:
     name: str
     op_type: str
     alone_db: float
@@ -202,7 +200,7 @@ class Analysis:
     sqnr_db: float
     """With every layer quantized."""
     floor_db: float
-    layers: tuple[LayerHarm, ...]
+    layers: tuple[LayerSensitivity, ...]
     overrides: str
     """The text of an overrides file that reaches the floor."""
     notes: tuple[str, ...] = ()

@@ -1,34 +1,34 @@
 """The searches behind the targets' rules. Each yields the nodes or inputs that break one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.audit.layers import Layer, weighted_layers
+from quantize_cli.audit.layers import StoredLayer, weighted_layers
 from quantize_cli.audit.view import DQ, Q, View, array_of, code_type, made_by, scale_count
 from quantize_cli.audit.weights import has_wrong_axis, may_saturate
 from quantize_cli.graph.edit import attribute, input_at
+from quantize_cli.plan.operators import WEIGHTED
+from quantize_cli.plan.targets import Target
 
 Offenders = Iterator[ir.Node | ir.Value]
 
 _T = ir.DataType
-_WITH_BIAS = ("Conv", "ConvTranspose", "Gemm")
-_OTHER_QUANTIZED_OPERATORS = ("QGemm", "QAttention", "MatMulNBits", "GatherBlockQuantized")
+_WITH_BIAS = tuple(op_type for op_type, row in WEIGHTED.items() if row.bias is not None)
 _SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
-_SMALLEST_RANGE = 1e-4
-_FIXED_16_BIT = {"Sigmoid": (1 / 65536, 0), "Tanh": (1 / 32768, 32768)}
 
 
 class Subject(View):
-    """A model with its weighted layers, found once for all the rules."""
+    """A model with its weighted layers, found once for all the rules of a target."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, target: Target) -> None:
         super().__init__(model)
-        self.layers: dict[ir.Node, Layer] = {layer.node: layer for layer in weighted_layers(self)}
+        self.target = target
+        self.layers: dict[ir.Node, StoredLayer] = {
+            layer.node: layer for layer in weighted_layers(self)
+        }
 
     @property
     def is_quantized(self) -> bool:
@@ -63,9 +63,9 @@ def quantized_activation_products(subject: Subject) -> Offenders:
 
 def integer_operators(subject: Subject) -> Offenders:
     for node in subject.nodes:
-        op_type = node.op_type
-        by_name = op_type.startswith(("QLinear", "DynamicQuantize")) or "Integer" in op_type
-        if by_name or op_type in _OTHER_QUANTIZED_OPERATORS:
+        row = WEIGHTED.get(node.op_type)
+        weighted = row is not None and (row.integer or row.scale is not None)
+        if weighted or node.op_type.startswith(("QLinear", "DynamicQuantize")):
             yield node
 
 
@@ -141,11 +141,12 @@ def types_outside_qnn(subject: Subject) -> Offenders:
 
 
 def narrow_ranges(subject: Subject) -> Offenders:
+    least = subject.target.least_range
     for node in subject.on_activations(Q):
         scale, dtype = array_of(input_at(node, 1)), code_type(node)
         if scale is not None and scale.size and dtype is not None:
             span = float(scale.min()) * (2**dtype.bitwidth - 1)
-            if span < _SMALLEST_RANGE and not math.isclose(span, _SMALLEST_RANGE, rel_tol=1e-5):
+            if span < least and not math.isclose(span, least, rel_tol=1e-5):
                 yield node
 
 
@@ -166,10 +167,10 @@ def per_channel_matmuls(subject: Subject) -> Offenders:
 
 def free_16_bit_scales(subject: Subject) -> Offenders:
     for node in subject.on_activations(Q):
-        source = made_by(node.inputs[0], *_FIXED_16_BIT)
+        source = made_by(node.inputs[0], *subject.target.fixed_16_bit)
         if source is None or code_type(node) != _T.UINT16:
             continue
-        scale, zero_point = _FIXED_16_BIT[source.op_type]
+        scale, zero_point = subject.target.fixed_16_bit[source.op_type]
         found = [array_of(input_at(node, index)) for index in (1, 2)]
         if any(
             np.any((0 if a is None else a) != b)

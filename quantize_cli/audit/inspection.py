@@ -1,7 +1,5 @@
 """What `quantize inspect` finds in a model, whichever tool wrote it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,17 +7,18 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from quantize_cli.audit.checks import Subject
-from quantize_cli.audit.layers import Layer
+from quantize_cli.audit.layers import StoredLayer
 from quantize_cli.audit.rules import Violation, broken_rules
 from quantize_cli.audit.weights import may_saturate
 from quantize_cli.graph.edit import name_of, spec_of
-from quantize_cli.options import TargetName
+from quantize_cli.graph.load import Source
+from quantize_cli.plan.precisions import PRECISIONS
+from quantize_cli.plan.targets import TARGETS
+from quantize_cli.result import LayerReport
 from quantize_cli.runtime.kernels import Kernel, kernels_of
 from quantize_cli.runtime.session import Machine, RunError
-from quantize_cli.source import Source
 
 _PROVENANCE_PREFIX = "quantize."
-_ONNXRUNTIME_TARGETS = ("cpu", "vnni", "arm")
 _TYPE_NAMES = {ir.DataType.FLOAT: "float32", ir.DataType.DOUBLE: "float64"}
 
 
@@ -47,6 +46,17 @@ class InspectedLayer:
     may_saturate: bool
     """Whether its weights can overflow onnxruntime's kernels on x86 without VNNI."""
 
+    def as_report(self) -> LayerReport:
+        """With the precision of ours that it is most like."""
+        bits = 32 if not self.quantized else 4 if str(self.weight_type).endswith("4") else 8
+        rows = [row for row in PRECISIONS.values() if row.weight_bits == bits]
+        scales = "dynamic" if self.dynamic else "static"
+        width = str(self.activation_type).removeprefix("u")
+        same = (r for r in rows if (r.input_scales, f"int{r.input_bits}") == (scales, width))
+        precision = next(same, next(row for row in rows if not row.is_integer)).name
+        kernel = self.kernel, self.integer_kernel
+        return LayerReport(self.name, self.op_type, self.parameters, precision, *kernel)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
@@ -63,22 +73,26 @@ class Inspection:
     provider: str
     load_error: str | None
     """Why onnxruntime refused the model. No kernel is then known."""
-    target: TargetName | None
+    target: str | None
     violations: tuple[Violation, ...]
+
+    @property
+    def layer_reports(self) -> tuple[LayerReport, ...]:
+        return tuple(layer.as_report() for layer in self.layers)
 
     @property
     def exit_code(self) -> int:
         return 1 if self.violations else 0
 
 
-def inspect_model(source: Source, machine: Machine, target: TargetName | None) -> Inspection:
-    model, subject = source.model, Subject(source.model)
-    violations = [] if target is None else broken_rules(subject, target)
+def inspect_model(source: Source, machine: Machine, target: str | None) -> Inspection:
+    model, subject = source.model, Subject(source.model, TARGETS[target or "cpu"])
+    violations = [] if target is None else broken_rules(subject)
     try:
         kernels, load_error = kernels_of(subject.model, machine), None
     except RunError as error:
         kernels, load_error = {}, str(error)
-        if target in _ONNXRUNTIME_TARGETS:
+        if target is not None and TARGETS[target].provider is None:
             violations.append(Violation("loads", "onnxruntime must load the model"))
     return Inspection(
         model=source.label,
@@ -112,7 +126,7 @@ def _type_name(dtype: ir.DataType | None) -> str | None:
     return None if dtype is None else _TYPE_NAMES.get(dtype, dtype.name.lower())
 
 
-def _describe(layer: Layer, kernel: Kernel | None) -> InspectedLayer:
+def _describe(layer: StoredLayer, kernel: Kernel | None) -> InspectedLayer:
     return InspectedLayer(
         name=name_of(layer.node),
         op_type=layer.node.op_type,

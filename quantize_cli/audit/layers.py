@@ -1,61 +1,21 @@
 """How each weighted layer stores its weight and receives its input, whichever tool wrote it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
 from quantize_cli.audit.view import DQ, Q, View, dtype_of, made_by, scale_count, tensor_of
 from quantize_cli.graph.edit import attribute, input_at, sole_reader
+from quantize_cli.plan.operators import WEIGHTED, Family
 from quantize_cli.runtime.kernels import layers_of
 
-Kind = Literal["conv", "transposed conv", "product", "recurrent", "table"]
-
-
-class Operands(NamedTuple):
-    kind: Kind
-    data: int
-    weight: int
-    scale: int | None = None
-    """Where an operator that is already quantized takes its weight's scale."""
-
-
-OPERANDS = {
-    "Conv": Operands("conv", 0, 1),
-    "FusedConv": Operands("conv", 0, 1),
-    "ConvInteger": Operands("conv", 0, 1),
-    "QLinearConv": Operands("conv", 0, 3, 4),
-    "ConvTranspose": Operands("transposed conv", 0, 1),
-    "MatMul": Operands("product", 0, 1),
-    "Gemm": Operands("product", 0, 1),
-    "FusedMatMul": Operands("product", 0, 1),
-    "FusedGemm": Operands("product", 0, 1),
-    "Attention": Operands("product", 0, 1),
-    "MatMulInteger": Operands("product", 0, 1),
-    "MatMulIntegerToFloat": Operands("product", 0, 1, 3),
-    "DynamicQuantizeMatMul": Operands("product", 0, 1, 2),
-    "MatMulNBits": Operands("product", 0, 1, 2),
-    "QLinearMatMul": Operands("product", 0, 3, 4),
-    "QGemm": Operands("product", 0, 3, 4),
-    "QAttention": Operands("product", 0, 1, 4),
-    "LSTM": Operands("recurrent", 0, 1),
-    "GRU": Operands("recurrent", 0, 1),
-    "RNN": Operands("recurrent", 0, 1),
-    "DynamicQuantizeLSTM": Operands("recurrent", 0, 1, 8),
-    "Gather": Operands("table", 1, 0),
-    "GatherBlockQuantized": Operands("table", 1, 0, 2),
-    "EmbedLayerNormalization": Operands("table", 0, 2),
-    "QEmbedLayerNormalization": Operands("table", 0, 2, 8),
-}
 _QUANTIZES_ITS_INPUT = ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 
 
 @dataclass(frozen=True)
-class Layer:
+class StoredLayer:
     node: ir.Node
-    kind: Kind
+    kind: Family
     data: ir.Value | None
     stored: ir.TensorProtocol
     steps: tuple[ir.Node, ...]
@@ -115,7 +75,7 @@ class Layer:
         return None if not counts else "per tensor" if max(counts) == 1 else "per channel"
 
     def _scales(self) -> list[ir.Value | None]:
-        index = OPERANDS[self.node.op_type].scale
+        index = WEIGHTED[self.node.op_type].scale
         if index is not None:
             return [input_at(self.node, index)]
         if dequantize := self.step(DQ):
@@ -131,18 +91,17 @@ class Layer:
         return factors + [value for product in products if product for value in product.inputs]
 
 
-def weighted_layers(view: View) -> list[Layer]:
+def weighted_layers(view: View) -> list[StoredLayer]:
     layers = []
     for node in layers_of(view.model):
-        if (operands := OPERANDS.get(node.op_type)) is None:
-            continue
-        data, weight = input_at(node, operands.data), input_at(node, operands.weight)
-        on_left = operands.kind == "product" and data in view.constants
+        row = WEIGHTED[node.op_type]
+        data, weight = input_at(node, int(row.weights[0] == 0)), input_at(node, row.weights[0])
+        on_left = row.family in ("dense", "einsum") and data in view.constants
         if on_left:
             data, weight = weight, data
         stored, steps = _origin(weight) if weight in view.constants else (None, ())
         if stored is not None:
-            layers.append(Layer(node, operands.kind, data, stored, steps, on_left))
+            layers.append(StoredLayer(node, row.family, data, stored, steps, on_left))
     return layers
 
 

@@ -1,7 +1,5 @@
 """Whole units: QNN takes a node only with a DQ on each float input and a Q on each float output."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """A copy of any tool's model with what an audit needs filled in: names, types and constants."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 
@@ -9,8 +7,8 @@ import onnx_ir as ir
 from onnx_ir.passes import PassError
 from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import Builder, attribute, input_at
+from quantize_cli.numerics.tensors import Array
 from quantize_cli.runtime.kernels import constant_values
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"

@@ -1,14 +1,12 @@
 """What a range would do to a tensor, worked out from its histogram for many ranges at once."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 
 from quantize_cli.calibrate.statistics import SIDE, Statistics
-from quantize_cli.feeds import Array
 from quantize_cli.numerics.affine import Grid
+from quantize_cli.numerics.tensors import Array
 
 _MOST_BITS_RESOLVED = 8
 """The levels of a finer grid are too close for the histogram to tell how values sit between."""

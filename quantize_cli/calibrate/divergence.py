@@ -5,13 +5,11 @@ the same bins without those counts, each group's total spread over its bins wher
 Q is constant inside a group, so a candidate costs one logarithm a group.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
-from quantize_cli.feeds import Array
+from quantize_cli.numerics.tensors import Array
 
-_SERIES_TERMS = 16
+_SERIES_TERMS = 16  # Enough for float64, since the shift is far under 1.
 
 
 def divergences(counts: Array, bounds: Array, filler: float = 0.0) -> Array:

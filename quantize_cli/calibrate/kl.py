@@ -1,13 +1,11 @@
 """The KL search: the clip point at which the quantized histogram looks most like the real one."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from quantize_cli.calibrate.distribution import Distribution
 from quantize_cli.calibrate.divergence import divergences
-from quantize_cli.feeds import Array
 from quantize_cli.numerics.affine import Grid
+from quantize_cli.numerics.tensors import Array
 
 _SHARES_OF_PEAK = np.geomspace(1, 1 / 16, 160)
 """Widest first, so that a tie clips least."""

@@ -1,20 +1,18 @@
 """The KL searches of PaddlePaddle and Apache MXNet, flaws included, for matching their results."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from quantize_cli.calibrate.distribution import Distribution
 from quantize_cli.calibrate.divergence import divergences
-from quantize_cli.feeds import Array
 from quantize_cli.numerics.affine import Grid
+from quantize_cli.numerics.tensors import Array
 
 _PADDLE_BINS = 2048
 _MXNET_BINS = 8001
 _MXNET_FILLER = 1e-4
 _MOST_BITS = 11
 """Beyond this, either search would have more groups than bins."""
-_CANDIDATES_AT_ONCE = 256
+_CANDIDATES_AT_ONCE = 256  # More is faster, and takes more memory.
 
 
 def paddle_curve(values: Distribution, grid: Grid) -> tuple[Array, Array]:

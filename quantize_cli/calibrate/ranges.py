@@ -1,19 +1,16 @@
 """Each tensor's range, from its statistics, the method and the user's overrides."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from quantize_cli.calibrate.methods import Range, choose_range, range_sqnr
 from quantize_cli.calibrate.statistics import Statistics
+from quantize_cli.calibrate.thresholds import Range, choose_range, range_sqnr
 from quantize_cli.numerics.affine import Grid
 from quantize_cli.numerics.masks import SOFT_MASK
-from quantize_cli.options import Method
 from quantize_cli.plan.overrides import Overrides
-from quantize_cli.plan.targets import Target
+from quantize_cli.plan.targets import Format
 
-_ROOM = 1.25
+_ROOM = 1.25  # Costs 1.9 dB of step size, and spares peaks a quarter above those seen.
 
 
 @dataclass(frozen=True)
@@ -21,11 +18,10 @@ class Ranges:
     statistics: Mapping[str, Statistics]
     shared: Mapping[str, str]
     """For a tensor without statistics of its own, the one whose values it holds."""
-    method: Method
+    method: str
     percentile: float
-    target: Target
+    format: Format
     overrides: Overrides
-    simulated_bits: int | None = None
     fixed_16_bit: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     """Scales and zero points that the target lays down, by tensor."""
     roomy: bool = False
@@ -36,7 +32,7 @@ class Ranges:
         return self.shared.get(tensor, tensor)
 
     def grid(self, bits: int) -> Grid:
-        return Grid(self.simulated_bits or bits, self.target.symmetric)
+        return Grid(self.format.simulated_bits or bits, self.format.target.symmetric)
 
     def of(self, tensor: str, bits: int) -> Range:
         key = self.owner(tensor), bits
@@ -46,7 +42,11 @@ class Ranges:
 
     def parameters(self, tensor: str, bits: int) -> tuple[float, int]:
         """The scale and zero point."""
-        if bits == 16 and self.simulated_bits is None and self.owner(tensor) in self.fixed_16_bit:
+        if (
+            bits == 16
+            and self.format.simulated_bits is None
+            and self.owner(tensor) in self.fixed_16_bit
+        ):
             return self.fixed_16_bit[self.owner(tensor)]
         chosen = self.of(tensor, bits)
         return self.fit(chosen.low, chosen.high, bits)
@@ -54,7 +54,9 @@ class Ranges:
     def fit(self, low: float, high: float, bits: int) -> tuple[float, int]:
         # A tensor that was always zero gets an ordinary scale, in case it is not always so.
         high = 1.0 if max(-low, high) < 1e-15 else high
-        return self.grid(bits).fit(low, max(high, min(low, 0) + 1.01 * self.target.least_range))
+        return self.grid(bits).fit(
+            low, max(high, min(low, 0) + 1.01 * self.format.target.least_range)
+        )
 
     def _choose(self, tensor: str, grid: Grid) -> Range:
         group = self._group(tensor)
@@ -63,7 +65,9 @@ class Ranges:
             chosen = self._by_method(tensor, grid)
             # Where even attention logits are quantized, a mask must saturate far below them.
             masked = (
-                self.target.units == "all" and self.statistics[tensor].ignored and grid.bits > 8
+                self.format.target.units == "all"
+                and self.statistics[tensor].ignored
+                and grid.bits > 8
             )
             return replace(chosen, low=chosen.low + SOFT_MASK) if masked else chosen
         ends = fixed or [(r.low, r.high) for r in (self._by_method(name, grid) for name in group)]

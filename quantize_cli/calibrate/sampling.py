@@ -4,32 +4,30 @@ Binning every value costs more than the inference that made it. A strided sample
 shape of the bulk, but would miss the few largest values, which decide where to clip.
 """
 
-from __future__ import annotations
-
 import math
 import zlib
 from typing import NamedTuple
 
 import numpy as np
 
-from quantize_cli.feeds import Array
+from quantize_cli.numerics.tensors import Array
 
 WHOLE_UP_TO = 16384
 """Up to this size, counting every value is as cheap as sampling."""
 
-_BULK_SIZE = 4096
-_PEAK_BLOCKS = 32
+_BULK_SIZE = 4096  # More values give a smoother histogram, and a slower pass.
+_PEAK_BLOCKS = 32  # More keep a longer tail exact, and cost time.
 _MOST_TIED_BLOCKS = 512
 """One peak value may repeat, as on padding tokens, and still be too rare to be sampled."""
 _BLOCKS = 4093
 """A prime, so that the values of one loud channel spread over many blocks."""
 
-_PROBE_ROWS, _PROBE_STEP = 4, 257
+_PROBE_ROWS, _PROBE_STEP = 4, 257  # A glance for a zero, which saves a ReLU one pass.
 _SIGN_BIT = 1 << 31
 _NO_VALUES = np.empty(0, np.float32)
 
 
-class Sample(NamedTuple):
+class Sketch(NamedTuple):
     minimum: float
     maximum: float
     bulk: Array
@@ -39,10 +37,10 @@ class Sample(NamedTuple):
     """Non-zero values beyond the bulk, on either side, each standing for itself."""
 
 
-def sample_of(flat: Array) -> Sample:
+def sketch_of(flat: Array) -> Sketch:
     """Depends on the values alone. If an extreme is not finite, nothing else is meaningful."""
     if flat.size <= WHOLE_UP_TO:
-        return Sample(float(flat.min()), float(flat.max()), flat, 1, _NO_VALUES)
+        return Sketch(float(flat.min()), float(flat.max()), flat, 1, _NO_VALUES)
     # A block is a column: reducing down columns runs at memory speed, and parts neighbours.
     whole = flat.size - flat.size % _BLOCKS
     blocks, rest = flat[:whole].reshape(-1, _BLOCKS), flat[whole:]
@@ -61,7 +59,7 @@ def sample_of(flat: Array) -> Sample:
     stride = _stride(flat.size)
     # The start varies with the content, so that samples do not all show the same positions.
     bulk = flat[zlib.crc32(highs[:64].data) % stride :: stride].copy()
-    return Sample(minimum, maximum, bulk[(bulk >= floor) & (bulk <= ceiling)], stride, peaks)
+    return Sketch(minimum, maximum, bulk[(bulk >= floor) & (bulk <= ceiling)], stride, peaks)
 
 
 def _block_extremes(blocks: Array, rest: Array) -> tuple[Array | None, Array]:

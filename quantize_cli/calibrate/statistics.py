@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantize_cli.calibrate.masks import may_hold_masks, without_masks
-from quantize_cli.calibrate.sampling import Sample, sample_of
-from quantize_cli.feeds import Array
+from quantize_cli.calibrate.sampling import Sketch, sketch_of
+from quantize_cli.numerics.masks import may_hold_masks, without_masks
+from quantize_cli.numerics.tensors import Array
 
-SIDE_BITS = 12
+SIDE_BITS = 12  # Part of the statistics format.
 SIDE = 1 << SIDE_BITS
 """Bins on each side of zero. The largest magnitude always falls in the outer half of them."""
 
 FINEST_EXPONENT = -126
 """The reciprocal of any narrower bin would overflow float32."""
 
-_DECAY = 0.9
+_DECAY = 0.9  # Paddle's default for its moving average.
 _PEAK_UNIT = -149
 """Every float32 is a whole multiple of 2**-149, so sums in that unit are exact in any order."""
 
@@ -54,12 +54,12 @@ class Statistics:
         size = flat.size
         if size == 0:
             return cls()
-        sample = sample_of(flat)
+        sample = sketch_of(flat)
         if may_hold_masks(sample.minimum, sample.maximum):
             flat = without_masks(flat)
             if flat.size == 0:
                 return cls(ignored=size)
-            sample = sample_of(flat)
+            sample = sketch_of(flat)
         peak = max(-sample.minimum, sample.maximum)
         exponent = exponent_for(peak)
         bins, zeros = _histogram(sample, exponent)
@@ -120,7 +120,7 @@ def exponent_for(peak: float) -> int:
     return max(math.frexp(peak)[1] - SIDE_BITS, FINEST_EXPONENT) if peak else FINEST_EXPONENT
 
 
-def _histogram(sample: Sample, exponent: int) -> tuple[Array, int]:
+def _histogram(sample: Sketch, exponent: int) -> tuple[Array, int]:
     bins = np.bincount(_bin_indices(sample.bulk, exponent), minlength=2 * SIDE)
     zeros = int(np.count_nonzero(sample.bulk == 0))
     bins[SIDE] -= zeros

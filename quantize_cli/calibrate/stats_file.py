@@ -1,7 +1,5 @@
 """Statistics files: gzipped JSON that records the model and the samples that it came from."""
 
-from __future__ import annotations
-
 import gzip
 import json
 import math
@@ -13,10 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from quantize_cli.atomic import check_writable, write_atomically
 from quantize_cli.calibrate.statistics import Statistics, exponent_for
 from quantize_cli.errors import InputError
-from quantize_cli.feeds import Samples
+from quantize_cli.support.atomic import check_writable, write_atomically
 
 FORMAT = 1
 _KIND = "quantize-statistics"
@@ -46,7 +43,8 @@ class Calibration:
 def reuse_or_collect(
     paths: Sequence[Path],
     model_key: str,
-    samples: Samples,
+    sample_ids: tuple[str, ...],
+    check_ids: Sequence[str],
     tensors: Sequence[str],
     collect: Callable[[], dict[str, Statistics]],
 ) -> tuple[Mapping[str, Statistics], list[str]]:
@@ -57,18 +55,18 @@ def reuse_or_collect(
     if not paths:
         return collect(), []
     if len(paths) > 1:
-        return _from_parts(paths, model_key, samples, tensors)
+        return _from_parts(paths, model_key, check_ids, tensors)
     (path,) = paths
     note = f"Saved the statistics to {path}."
     if path.exists():
         stored = load(path)
-        reason = _why_unfit(stored, model_key, tensors) or _why_other_data(stored, samples)
+        reason = _why_unfit(stored, model_key, tensors) or _why_other_data(stored, sample_ids)
         if reason is None:
             return stored.tensors, [f"Reused the statistics in {path}."]
         note = f"{path} was stale: it {reason}. Calibrated again and replaced it."
     check_writable(path)
     fresh = collect()
-    save(path, Calibration(model_key, samples.calibration_ids, fresh))
+    save(path, Calibration(model_key, sample_ids, fresh))
     return fresh, [note]
 
 
@@ -144,7 +142,7 @@ def load(path: Path) -> Calibration:
 
 
 def _from_parts(
-    paths: Sequence[Path], model_key: str, samples: Samples, tensors: Sequence[str]
+    paths: Sequence[Path], model_key: str, check_ids: Sequence[str], tensors: Sequence[str]
 ) -> tuple[Mapping[str, Statistics], list[str]]:
     parts: dict[Path, Calibration] = {}
     for path in paths:
@@ -159,9 +157,9 @@ def _from_parts(
         "they set the ranges in place of this run's data."
     ]
     counted = set(merged.sample_ids)
-    if seen := sum(sample in counted for sample in samples.check_ids):
+    if seen := sum(sample in counted for sample in check_ids):
         notes.append(
-            f"The statistics include {seen} of the {len(samples.check_ids)} check samples, "
+            f"The statistics include {seen} of the {len(check_ids)} check samples, "
             "so the check may flatter the result. Give other samples with --eval-data."
         )
     return merged.tensors, notes
@@ -175,10 +173,10 @@ def _why_unfit(stored: Calibration, model_key: str, tensors: Sequence[str]) -> s
     return None
 
 
-def _why_other_data(stored: Calibration, samples: Samples) -> str | None:
-    if stored.sample_ids == samples.calibration_ids:
+def _why_other_data(stored: Calibration, sample_ids: tuple[str, ...]) -> str | None:
+    if stored.sample_ids == sample_ids:
         return None
-    if sorted(stored.sample_ids) == sorted(samples.calibration_ids):
+    if sorted(stored.sample_ids) == sorted(sample_ids):
         return "holds the same samples in another order"
     return "comes from other samples or other preprocessing"
 

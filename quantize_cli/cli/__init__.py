@@ -1,7 +1,5 @@
 """Options in, exit code out. Heavy imports wait until there is work, so `--help` is instant."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import sys

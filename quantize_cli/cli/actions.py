@@ -1,7 +1,5 @@
 """What `inspect`, `compare` and `analyze` do, and the steps that they share with the main job."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,23 +7,22 @@ from typing import Any
 
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.outcome import attempt, publish
-from quantize_cli.settings import make_options
-from quantize_cli.settings.files import Use, files_read, refuse_overlap
-from quantize_cli.settings.table import READERS
+from quantize_cli.recipe.files import Use, files_read, refuse_overlap
+from quantize_cli.recipe.keywords import READERS, make_options
 
 
-def inspect_model(models: Sequence[Path], settings: Mapping[str, Any], console: Console) -> int:
+def show_model(models: Sequence[Path], settings: Mapping[str, Any], console: Console) -> int:
     options = make_options(api_arguments(settings))
 
-    from quantize_cli import audit
-    from quantize_cli.report import inspection_json, inspection_text
+    from quantize_cli.audit.inspection import inspect_model
+    from quantize_cli.report.inspection import inspection_json, inspection_text
     from quantize_cli.runtime.session import Machine
-    from quantize_cli.source import load_model
+    from quantize_cli.stages.load import load_model
 
     target = options.target if "target" in settings else None
     with console.working():
         machine = Machine.choose(options.provider)
-        inspection = audit.inspect_model(load_model(models[0]), machine, target)
+        inspection = inspect_model(load_model(models[0]), machine, target)
     console.show(inspection_json(inspection) if console.json else inspection_text(inspection))
     return inspection.exit_code
 
@@ -42,7 +39,8 @@ def compare_models(models: Sequence[Path], settings: Mapping[str, Any], console:
 def analyze_model(models: Sequence[Path], settings: Mapping[str, Any], console: Console) -> int:
     from quantize_cli.api import analyze
     from quantize_cli.cli import overrides_file
-    from quantize_cli.report import analysis_json, analysis_text, printable
+    from quantize_cli.report.analysis import analysis_json, analysis_text
+    from quantize_cli.report.words import printable
 
     model = models[0]
     output = Path(settings.get("output", model.parent / f"{model.stem}.overrides.toml"))
@@ -78,7 +76,7 @@ def inputs_of(models: Sequence[Path], settings: Mapping[str, Any]) -> list[Use]:
 
 def checked_reports(models: Sequence[Path], settings: Mapping[str, Any]) -> list[Path]:
     """The reports to write, each known to be writable and to destroy nothing."""
-    from quantize_cli.report import check_report_path
+    from quantize_cli.report.files import check_report_path
 
     reports = list(dict.fromkeys(map(Path, settings.get("report", ()))))
     output = [Use(Path(settings["output"]), "the output")] if "output" in settings else []

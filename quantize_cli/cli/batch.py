@@ -1,7 +1,5 @@
 """The main job, for one model or many."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os
@@ -13,10 +11,10 @@ from quantize_cli.cli.actions import api_arguments, checked_reports, inputs_of
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.outcome import attempt, failure, publish
 from quantize_cli.errors import InputError
-from quantize_cli.options import Options
-from quantize_cli.settings.files import Use, default_output, refuse_overlap
-from quantize_cli.settings.table import READERS
-from quantize_cli.settings.values import suggestion
+from quantize_cli.recipe.files import Use, default_output, refuse_overlap
+from quantize_cli.recipe.keywords import READERS
+from quantize_cli.recipe.options import Options
+from quantize_cli.recipe.values import suggestion
 
 _COMMANDS = ("inspect", "compare", "analyze")
 
@@ -53,9 +51,9 @@ def _plan(
     models: Sequence[Path], settings: Mapping[str, Any], console: Console
 ) -> dict[Path, Path]:
     """The output of each model that is to be quantized, after every check that they all share."""
-    from quantize_cli.api import checked_options
+    from quantize_cli.api import checked_recipe
 
-    options = checked_options({name: settings[name] for name in settings if name in READERS})
+    options = checked_recipe({name: settings[name] for name in settings if name in READERS}).options
     models = _without_own_outputs(list(dict.fromkeys(models)), console)
     if len(models) > 1 and "output" in settings:
         raise InputError(
@@ -74,7 +72,7 @@ def _plan(
 
 def _without_own_outputs(models: Sequence[Path], console: Console) -> Sequence[Path]:
     """`*.onnx`, run again, also matches what the first run wrote."""
-    from quantize_cli.provenance import is_own_output
+    from quantize_cli.emit.provenance import is_own_output
 
     if len(models) == 1:
         return models

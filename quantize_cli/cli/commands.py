@@ -1,7 +1,5 @@
 """The four commands: what each says of itself, and which flags it takes."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from quantize_cli.cli import actions, batch
@@ -21,7 +19,7 @@ _RULES = dataclasses.replace(
 
 SUBCOMMANDS = {
     "inspect": Command(
-        actions.inspect_model,
+        actions.show_model,
         about="Show inputs, outputs, layers, what is quantized and which kernels run.",
         models=["MODEL"],
         flags=[*select("json", "verbose"), _RULES, *select("provider")],

@@ -1,17 +1,14 @@
 """The settings file: TOML whose keys are the long flags, without their dashes."""
 
-from __future__ import annotations
-
-import codecs
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from quantize_cli.cli.flags import FLAGS, Flag
 from quantize_cli.errors import InputError
-from quantize_cli.settings.values import suggestion
+from quantize_cli.recipe.values import suggestion
+from quantize_cli.support.files import parse_toml
 
 _KEYS = {name.replace("_", "-"): flag for name, flag in FLAGS.items() if name != "config"}
 _KEYWORDS = {("data", "random"), ("eval_data", "random"), ("preprocess", "imagenet")}
@@ -59,9 +56,8 @@ def _load(path: Path) -> dict[str, Any]:
         ) from error
     if len(content) > _LARGEST_BYTES:
         raise InputError(f"{path}: too large for a settings file (over 10 MB). Check --config.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
+        return parse_toml(content)
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not a text file in UTF-8. Save the settings as that.") from error
     except (ValueError, RecursionError) as error:

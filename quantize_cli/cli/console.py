@@ -1,7 +1,5 @@
 """The terminal: results on stdout, everything else on stderr."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os
@@ -52,7 +50,7 @@ class Console:
                 _write(sys.stderr, "".join(traceback.format_exception(error)))
 
     def _tell(self, label: str, color: str, message: str) -> None:
-        from quantize_cli.report import printable
+        from quantize_cli.report.words import printable
 
         heading = f"{label}:"
         if _takes_color(sys.stderr):
@@ -64,7 +62,7 @@ class Console:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """Show progress, and keep stdout clear of whatever a user's script or a library prints."""
-        from quantize_cli.progress import show_bars
+        from quantize_cli.support.progress import show_bars
 
         token = show_bars.set(_is_terminal(sys.stderr) and not self.quiet and not self.verbose)
         try:
@@ -120,7 +118,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _logging(verbose: bool) -> Iterator[None]:
-    from quantize_cli.progress import log
+    from quantize_cli.support.progress import log
 
     # Without any handler, Python would print the warnings that libraries log.
     handler = logging.StreamHandler(sys.stderr) if verbose else logging.NullHandler()

@@ -1,13 +1,10 @@
 """Every flag, declared once. A command lists the ones that it takes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
-from quantize_cli import options as kinds
-from quantize_cli.settings import values
-from quantize_cli.settings.table import READERS
+from quantize_cli.recipe import values
+from quantize_cli.recipe.keywords import READERS
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class Flag:
         )
 
     @property
-    def read(self) -> values.Reader[Any]:
+    def read(self) -> values.ValueReader[Any]:
         if self.name in READERS:
             return READERS[self.name]
         if self.metavar is None:
@@ -39,8 +36,10 @@ def _many(name: str, metavar: str, help: str) -> Flag:
     return Flag(name, metavar, f"{help} Repeatable.", repeatable=True)
 
 
-def _one_of(name: str, literal: object, help: str) -> Flag:
-    choices = get_args(literal)
+def _one_of(name: str, help: str) -> Flag:
+    read = READERS[name]
+    assert isinstance(read, values.OneOf)
+    choices = tuple(read.names)
     return Flag(name, "NAME", f"{help}: {', '.join(choices)}.", choices=choices)
 
 
@@ -73,7 +72,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     "Images": (
         Flag("preprocess", "imagenet|FILE", "A preset, or a preprocessor_config.json."),
         Flag("size", "HxW", "Image size. Default: the model's."),
-        _one_of("resize", kinds.Resize, "How to reach that size"),
+        _one_of("resize", "How to reach that size"),
         Flag("mean", "A,B,C", "Subtracted from each channel."),
         Flag("std", "A,B,C", "Divides each channel."),
         Flag("pixel_range", "1|255", "The value of white, before --mean and --std."),
@@ -86,11 +85,11 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("max_length", "N", "Cut texts to N tokens."),
     ),
     "Ranges": (
-        _one_of("method", kinds.Method, "How activation thresholds are chosen"),
+        _one_of("method", "How activation thresholds are chosen"),
         Flag("percentile", "PERCENT", "The share that --method percentile keeps."),
         _many("stats", "FILE", "Save calibration here, or reuse it. Several files are merged."),
     ),
-    "Effort": (_one_of("effort", kinds.Effort, "How hard to work for accuracy"),),
+    "Effort": (_one_of("effort", "How hard to work for accuracy"),),
     "Scope": (
         _many("exclude", "GLOB", "Leave nodes with these names in float."),
         _many("exclude_op", "TYPE", "Leave this operator in float."),
@@ -99,18 +98,19 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("overrides", "FILE", "Fixed ranges, shared scales and precisions; see analyze."),
     ),
     "Format": (
-        _one_of("target", kinds.TargetName, "Where the model will run"),
-        _one_of("mode", kinds.Mode, "Ranges from data, found at run time, or storage only"),
-        _one_of("weights", kinds.WeightFormat, "Weight type"),
+        _one_of("target", "Where the model will run"),
+        _one_of("mode", "Ranges from data, found at run time, or storage only"),
+        _one_of("weights", "Weight type"),
         Flag("block_size", "N", "int4 weights that share a scale."),
-        _one_of("activations", kinds.ActivationFormat, "Activation type"),
+        _one_of("activations", "Activation type"),
+        _one_of("form", "Plain Q/DQ (the default with a --method), or the fastest operators"),
         Flag("simulate_bits", "N", "Write a fake-quantized model of 2 to 16 bits, for study."),
     ),
     "Speed": (
         Flag("tune", None, "Time the model, and keep integer compute only where it wins."),
         Flag("prune_tokens", "SHARE", "Keep this share of an encoder's tokens at a few layers."),
         Flag("prune_layers", "N,N,...", "The layers to prune at, counted from 1."),
-        _one_of("prune_score", kinds.PruneScore, "What ranks the tokens"),
+        _one_of("prune_score", "What ranks the tokens"),
         Flag("prune_keep_first", None, "Never prune the first token. On by default."),
         Flag("prune_keep_order", None, "Leave the kept tokens in their order."),
         Flag("prune_merge", None, "Fold each dropped token into a similar one. On by default."),

@@ -1,7 +1,5 @@
 """How every run ends: failures become results, and results become reports and an exit code."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -39,7 +37,9 @@ def attempt(
 
 
 def publish(results: Sequence[Result], console: Console, reports: Iterable[Path] = ()) -> int:
-    from quantize_cli.report import render_json, render_text, write_report
+    from quantize_cli.report.as_json import render_json
+    from quantize_cli.report.files import write_report
+    from quantize_cli.report.text import render_text
 
     code = max(result.exit_code for result in results)
     for path in reports:

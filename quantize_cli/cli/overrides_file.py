@@ -1,24 +1,16 @@
 """Saves what `analyze` proposes, but never over a file that someone has edited."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 
-from quantize_cli.atomic import check_writable, write_atomically
 from quantize_cli.errors import InputError
+from quantize_cli.support.atomic import check_writable, write_atomically
+from quantize_cli.support.files import MAX_CONFIG_BYTES, read_limited
 
 
 def check(path: Path) -> None:
     check_writable(path)
-    try:
-        content = path.read_bytes().replace(b"\r\n", b"\n")
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise InputError(
-            f"{path}: cannot be read ({error.strerror}). Name another file with --output."
-        ) from error
+    content = read_limited(path, MAX_CONFIG_BYTES).replace(b"\r\n", b"\n") if path.exists() else b""
     if content and content != _sealed(content.partition(b"\n")[2]):
         raise InputError(
             f"{path}: was edited, or was not written by `quantize analyze`, so it is not replaced. "

@@ -19,9 +19,8 @@ from click.shell_completion import CompletionItem
 from quantize_cli.cli.config import overlay, read_config
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.flags import GROUP_OF, Flag
-from quantize_cli.options import Options
-from quantize_cli.settings import flag_name, read_value
-from quantize_cli.settings.table import READERS
+from quantize_cli.recipe.keywords import READERS, flag_name, read_value
+from quantize_cli.recipe.options import Options
 from quantize_cli.version import __version__
 
 Action: TypeAlias = Callable[[Sequence[Path], Mapping[str, Any], Console], int]

@@ -1,7 +1,5 @@
 """Ctrl-C, SIGTERM and SIGHUP unwind the stack, so that temporary files are removed."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import sys
@@ -37,7 +35,7 @@ def unwinding() -> Iterator[None]:
     }
     report_unraisable = sys.unraisablehook
 
-    def resend_or_report(unraisable: sys.UnraisableHookArgs) -> None:
+    def resend_or_report(unraisable: "sys.UnraisableHookArgs") -> None:
         if isinstance(unraisable.exc_value, Stopped):
             # It landed in a finalizer, where Python drops exceptions.
             threading.Timer(0.01, signal.raise_signal, [_received.pop()]).start()

@@ -1,17 +1,15 @@
 """The one line that says what data was found."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from quantize_cli.data.conform import show_shape
 from quantize_cli.data.selection import Pick
-from quantize_cli.feeds import Array
+from quantize_cli.data.shaping.conform import show_shape
+from quantize_cli.numerics.tensors import Array
 
-_LOOKED_AT = 8
+_LOOKED_AT = 8  # Each is read once more, for one line of the summary.
 _INPUTS_SHOWN = 3
 
 

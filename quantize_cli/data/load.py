@@ -1,33 +1,31 @@
 """The samples of one run: found, divided into calibration and evaluation, and described."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from quantize_cli.data.conform import pin_shapes, show_inputs
 from quantize_cli.data.describe import describe
-from quantize_cli.data.metrics import choose_metric
-from quantize_cli.data.sample import Context, DataSource, feeds_of
+from quantize_cli.data.sample import Context, DataSource, Samples, feeds_of
+from quantize_cli.data.scoring.metrics import choose_metric
 from quantize_cli.data.selection import Selection, apart_from, halve, hold_out, in_order, spread
+from quantize_cli.data.shaping.conform import pin_shapes, show_inputs
 from quantize_cli.data.sources import DEFAULT_FOLDER, Pool, as_paths, open_default, open_source
 from quantize_cli.data.synthetic import made_up
 from quantize_cli.errors import InputError
-from quantize_cli.feeds import Samples, TensorSpec
-from quantize_cli.options import Options
+from quantize_cli.numerics.tensors import TensorSpec
+from quantize_cli.recipe.resolve import DataOptions
 
 MAX_STREAMED_EVALUATION = 50_000
 
-_RANDOM_SAMPLES = 32
-_TIMING_SAMPLES = 4
+_RANDOM_SAMPLES = 32  # More would only cost time: the ranges mean nothing.
+_TIMING_SAMPLES = 4  # Enough to show that the model runs.
 
 
 def load_samples(
     data: DataSource | None,
     eval_data: DataSource | None,
     inputs: Sequence[TensorSpec],
-    options: Options,
+    options: DataOptions,
     model_path: Path | None,
     outputs: Sequence[TensorSpec] = (),
 ) -> Samples:
@@ -45,13 +43,13 @@ def load_samples(
         pool: Pool | None = evaluation  # An iterator cannot be read a second time.
     else:
         pool = _open(data, context if evaluation else judging, "data") or open_default(context)
-    if pool is None and (options.needs_data or (scored and evaluation is None)):
+    if pool is None and (options.calibrates or (scored and evaluation is None)):
         raise _no_data(context)
-    if evaluation is None and (scored or options.max_drop is not None):
+    if evaluation is None and (scored or options.scores_search):
         evaluation = pool
     if evaluation is not None:
         return _evaluated(pool, evaluation, context)
-    if options.max_drop is not None:
+    if options.scores_search:
         raise _no_metric()
     if pool is None:
         pool = Pool("made-up values", made_up(_TIMING_SAMPLES, context), synthetic=True)
@@ -77,7 +75,7 @@ def _open(source: DataSource | None, context: Context, label: str) -> Pool | Non
 def _evaluated(pool: Pool | None, evaluation: Pool, context: Context) -> Samples:
     options = context.options
     metric_for = choose_metric(evaluation, context)
-    if metric_for is None and options.max_drop is not None:
+    if metric_for is None and options.scores_search:
         raise _no_metric()
     count = len(evaluation.samples) if metric_for else options.samples
     check = spread(evaluation.samples, count, options.seed)
@@ -87,7 +85,7 @@ def _evaluated(pool: Pool | None, evaluation: Pool, context: Context) -> Samples
         chosen = apart_from(pool.samples, check, context)
     if metric_for is None:
         return _samples(chosen, pool, evaluation, context)
-    if options.max_drop is None:
+    if not options.scores_search:
         return replace(_samples(chosen, pool, evaluation, context), metric=metric_for(chosen.check))
     search, check = halve(chosen.check, options.seed)
     if not search:

@@ -1,23 +1,21 @@
-"""What a reader is given, and what it returns."""
+"""What a reader is given, what it returns, and what the rest of the tool gets."""
 
 from __future__ import annotations
 
-import bisect
 import hashlib
-import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from quantize_cli.data.files import read_config
-from quantize_cli.feeds import Array, Feed, TensorSpec
-from quantize_cli.options import Options
-
-T = TypeVar("T")
+from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
+from quantize_cli.recipe.resolve import DataOptions
+from quantize_cli.support.files import read_config
+from quantize_cli.support.lazy import Lazy
+from quantize_cli.tasks.task import Metric
 
 
 class FeedReader(Protocol):
@@ -67,7 +65,7 @@ class Context:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     """Empty when they are not known."""
-    options: Options
+    options: DataOptions
     model_path: Path | None
     stream_limit: int
     """How many feeds to take from an iterator, which may be endless."""
@@ -87,34 +85,33 @@ class Context:
         return read_config(path) if path else {}
 
 
-class Lazy(Sequence[T]):
-    """A sequence whose items are made on each access and never kept."""
+@dataclass(frozen=True)
+class Samples:
+    """Feeds that are read on demand, in any order, from any thread."""
 
-    def __init__(self, length: int, make: Callable[[int], T]) -> None:
-        self._length, self._make = length, make
+    calibration: Sequence[Feed]
+    check: Sequence[Feed]
+    """For the reported figures. The calibration samples themselves unless `held_out`."""
+    held_out: bool
+    calibration_ids: tuple[str, ...]
+    """For each calibration sample, a hash of its content and preprocessing; never its path."""
+    check_ids: tuple[str, ...]
+    description: str
+    """One line: where the samples came from, their count, shape and value range."""
+    metric: Metric | None = None
+    """Scores outputs on `check`."""
+    search: Sequence[Feed] = ()
+    """With `--max-drop`: the evaluation samples that the search may use. Never in `check`."""
+    search_metric: Metric | None = None
+    """Scores outputs on `search`."""
+    synthetic: bool = False
+    """Made-up values: enough to run and time a model, but not to judge its accuracy."""
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
-    def __len__(self) -> int:
-        return self._length
-
-    @overload
-    def __getitem__(self, index: int) -> T: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[T]: ...
-    def __getitem__(self, index: int | slice) -> T | Sequence[T]:
-        chosen = range(self._length)[index]
-        if isinstance(chosen, range):
-            return Lazy(len(chosen), lambda i: self._make(chosen[i]))
-        return self._make(chosen)
-
-
-def chain(parts: Sequence[Sequence[T]]) -> Sequence[T]:
-    starts = [0, *itertools.accumulate(map(len, parts))]
-
-    def item(index: int) -> T:
-        part = bisect.bisect_right(starts, index) - 1
-        return parts[part][index - starts[part]]
-
-    return Lazy(starts[-1], item)
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256("".join(self.calibration_ids).encode()).hexdigest()
 
 
 def feeds_of(samples: Sequence[Sample]) -> Sequence[Feed]:

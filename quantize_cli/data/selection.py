@@ -1,18 +1,16 @@
 """Choosing which samples calibrate and which judge, so that none does both."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantize_cli.data.sample import Context, Sample
-from quantize_cli.progress import track
+from quantize_cli.support.progress import track
 
-HOLD_OUT_FROM = 16
-HOLD_OUT_ONE_IN = 8
-HOLD_OUT_AT_MOST = 32
+HOLD_OUT_FROM = 16  # With fewer, calibration cannot spare any.
+HOLD_OUT_ONE_IN = 8  # More steady the verdict, and leave fewer to calibrate.
+HOLD_OUT_AT_MOST = 32  # More narrow the verdict little, and each costs two runs.
 
 
 @dataclass(frozen=True, slots=True)

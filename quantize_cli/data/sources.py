@@ -1,42 +1,24 @@
 """From what --data names to the reader for it."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from quantize_cli.data.batches import fill_batches, side_by_side
-from quantize_cli.data.conform import show_inputs
-from quantize_cli.data.files import list_files
-from quantize_cli.data.readers import arrays, audio, images, objects, onnx_tests, tabular, text
-from quantize_cli.data.sample import Context, DataSource, Sample, chain
-from quantize_cli.data.user_code import REFERENCE, load_function
+from quantize_cli.data import objects
+from quantize_cli.data.formats.user_code import REFERENCE, load_function
+from quantize_cli.data.readers import Reader, all_readers, reader_for
+from quantize_cli.data.sample import Context, DataSource, Sample
+from quantize_cli.data.shaping.batches import fill_batches, side_by_side
+from quantize_cli.data.shaping.conform import show_inputs
 from quantize_cli.errors import InputError
+from quantize_cli.support.files import list_files
+from quantize_cli.support.lazy import chain
 
 DEFAULT_FOLDER = "calibration_data"
 
-
-@dataclass(frozen=True)
-class Reader:
-    kind: str
-    suffixes: tuple[str, ...]
-    read: Callable[[Sequence[Path], Context], Sequence[Sample]]
-    suits: Callable[[Context], bool] = lambda _: True
-    """Whether the model can take this kind. For each suffix, the first that suits wins."""
-
-
-READERS = (
-    Reader("array", arrays.SUFFIXES, arrays.read),
-    Reader("image", images.SUFFIXES, images.read),
-    Reader("audio", audio.SUFFIXES, audio.read),
-    Reader("ONNX test", onnx_tests.SUFFIXES, onnx_tests.read),
-    Reader("text", text.SUFFIXES, text.read, text.suits),
-    Reader("table", tabular.SUFFIXES, tabular.read),
-)
 
 _COMPANION = re.compile(
     r"((.*[_-])?(readme|licen[cs]e|notice|copying|credits)|labels?|classes|sources|requirements)",
@@ -143,26 +125,25 @@ def _read_path(given: str, context: Context) -> Sequence[Sample]:
         raise InputError(f"{given or repr(given)}: no such file or folder. Check the path.")
     if path.is_dir():
         return _read_folder(path, list_files(path), context)
-    readers = [reader for reader in READERS if path.suffix.lower() in reader.suffixes]
-    if not readers or not path.is_file():
+    reader = reader_for(path.suffix, context)
+    if reader is None or not path.is_file():
         raise InputError(f"{path}: is not a kind of file that can be read. {_what_is_read()}")
-    return next((r for r in readers if r.suits(context)), readers[0]).read([path], context)
+    return reader.read([path], context)
 
 
 def _by_reader(files: Sequence[Path], context: Context) -> dict[Reader, list[Path]]:
-    suitable = [reader for reader in READERS if reader.suits(context)]
-    reader_of = {suffix: reader for reader in reversed(suitable) for suffix in reader.suffixes}
-    found: dict[Reader, list[Path]] = {reader: [] for reader in suitable}
+    reader_of = {suffix: reader_for(suffix, context) for suffix in {path.suffix for path in files}}
+    found: dict[Reader | None, list[Path]] = defaultdict(list)
     for path in files:
-        if path.suffix.lower() in reader_of and not _is_companion(path, context):
-            found[reader_of[path.suffix.lower()]].append(path)
-    return {reader: paths for reader, paths in found.items() if paths}
+        if not _is_companion(path, reader_of[path.suffix], context):
+            found[reader_of[path.suffix]].append(path)
+    return {r: found[r] for r in all_readers() if r in found and r.suits(context)}
 
 
-def _is_companion(path: Path, context: Context) -> bool:
+def _is_companion(path: Path, reader: Reader | None, context: Context) -> bool:
     """Whether this file is about the samples, and not one of them."""
     labels = context.options.labels
-    if path.suffix.lower() in (*images.SUFFIXES, *audio.SUFFIXES):
+    if reader is None or reader.kind in ("image", "audio"):
         return False
     is_labels = labels and path.name == labels.name and path.resolve() == labels.resolve()
     return bool(is_labels or _COMPANION.fullmatch(path.stem))
@@ -183,5 +164,5 @@ def _read_folder(folder: Path, files: Sequence[Path], context: Context) -> Seque
 
 
 def _what_is_read() -> str:
-    kinds = "; ".join(f"{r.kind} ({', '.join(r.suffixes[:4])})" for r in READERS)
+    kinds = "; ".join(f"{r.kind} ({', '.join(r.suffixes[:4])})" for r in all_readers())
     return f"Give files of one of these kinds, or FILE.py:function: {kinds}."

@@ -1,17 +1,16 @@
 """Made-up feeds that a model will accept: for running and timing it, not for judging it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from quantize_cli.data import audio_inputs, token_inputs
-from quantize_cli.data.conform import fixed_size
-from quantize_cli.data.sample import Context, Lazy, Sample
+from quantize_cli.data.preprocess import audio_inputs, token_inputs
+from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.shaping.conform import fixed_size
 from quantize_cli.errors import InputError
-from quantize_cli.feeds import Array, Feed, TensorSpec
+from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
+from quantize_cli.support.lazy import Lazy
 
 TOKENS = 128
 PICTURE_SIDE = 224

@@ -1,76 +1,95 @@
 """The nodes that quantize and dequantize one tensor."""
 
-from __future__ import annotations
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.calibrate.ranges import Ranges
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import Builder, name_of
 from quantize_cli.graph.store import fingerprint
 from quantize_cli.numerics.affine import quantize
 from quantize_cli.numerics.masks import HUGE, SOFT_MASK
-from quantize_cli.plan.types import RoundedWeight
+from quantize_cli.numerics.tensors import Array
+from quantize_cli.plan.types import Plan, RoundedWeight
+
+T = TypeVar("T")
 
 
 class Writer(Builder):
-    def __init__(self, model: ir.Model, ranges: Ranges) -> None:
+    def __init__(self, model: ir.Model, plan: Plan, ranges: Ranges) -> None:
         super().__init__(model)
-        self.ranges = ranges
+        self.plan, self.ranges, self.target = plan, ranges, ranges.format.target
+        self.simulates = ranges.format.simulated_bits is not None
         self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
-        self._constants: dict[tuple[ir.Graph, str], ir.Value] = {}
+        self._shared: dict[tuple[ir.Graph, Hashable], object] = {}
 
     def const(self, values: Array | np.generic | ir.TensorProtocol, hint: str = "c") -> ir.Value:
         """Equal constants are stored once in each graph."""
         tensor = (
             ir.Tensor(np.asarray(values)) if isinstance(values, np.ndarray | np.generic) else values
         )
-        key = self._graph, fingerprint(tensor)
-        if key not in self._constants:
-            self._constants[key] = super().const(tensor, hint)
-        return self._constants[key]
+        return self.shared(fingerprint(tensor), partial(super().const, tensor, hint))
 
     def round_trip(self, x: ir.Value, scale: float, zero_point: int, bits: int) -> ir.Value:
         """Quantize, then dequantize."""
         step, grid = np.float32(scale), self.ranges.grid(bits)
-        if self.ranges.simulated_bits is not None:
+        if self.simulates:
             ends = (np.float32(end - zero_point) for end in (grid.lowest, grid.highest))
             return self.op(
                 "Mul", self.op("Clip", self.op("Round", self.op("Div", x, step)), *ends), step
             )
-        zero = np.array(zero_point, self._integer_type(bits))
-        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, step, zero), step, zero)
+        parameters = self.parameters(scale, zero_point, bits)
+        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *parameters), *parameters)
+
+    def codes(self, x: ir.Value, scale: float, zero_point: int, bits: int) -> ir.Value:
+        """Quantize, for readers that need no DequantizeLinear."""
+        codes = self.op("QuantizeLinear", x, *self.parameters(scale, zero_point, bits))
+        self.skip_node()
+        return codes
+
+    def parameters(self, scale: float, zero_point: int, bits: int) -> tuple[Array, Array]:
+        return np.array(scale, np.float32), np.array(zero_point, self._integer_type(bits))
+
+    def skip_node(self) -> None:
+        """Leave one node's names unused, so that a model's names stay the same in every release."""
+        self.fresh("t")
+        self.fresh("n")
+
+    def shared(self, key: Hashable, write: Callable[[], T]) -> T:
+        """What `write` gave the first time, so that layers that read one tensor share its nodes."""
+        if (self._graph, key) not in self._shared:
+            self._shared[self._graph, key] = write()
+        return cast("T", self._shared[self._graph, key])
 
     def constant_parameters(self, values: Array, bits: int) -> tuple[float, int]:
         low, high = float(values.min(initial=0)), float(values.max(initial=0))
         if not high - low < HUGE:
             # Masks saturate, far from the other values.
-            return self.constant_parameters(_without_masks(values), bits)
-        if values.size == 1 and high - low > self.ranges.target.least_range:
+            return self.constant_parameters(_softened(values), bits)
+        if values.size == 1 and high - low > self.target.least_range:
             # A power of two of steps gives a scalar back exactly, as an exponent must be.
             steps = (self.ranges.grid(bits).highest + 1) // 2
-            return (
-                high - low
-            ) / steps, steps if low < 0 and not self.ranges.target.symmetric else 0
+            return (high - low) / steps, steps if low < 0 and not self.target.symmetric else 0
         return self.ranges.fit(low, high, bits)
 
     def quantized_constant(self, values: Array, bits: int) -> ir.Value:
         scale, zero_point = self.constant_parameters(values, bits)
         with np.errstate(over="ignore"):
             codes = quantize(np.nan_to_num(values), scale, zero_point, self.ranges.grid(bits))
-        if self.ranges.simulated_bits is not None:
+        if self.simulates:
             return self.const(np.asarray((codes - zero_point) * scale, np.float32))
-        kind = self._integer_type(bits)
-        zero = np.array(zero_point, kind)
-        return self.op("DequantizeLinear", codes.astype(kind), np.float32(scale), zero)
+        step, zero = self.parameters(scale, zero_point, bits)
+        return self.op("DequantizeLinear", codes.astype(zero.dtype), step, zero)
 
     def _integer_type(self, bits: int) -> str:
-        return f"int{bits}" if self.ranges.target.symmetric else f"uint{bits}"
+        return f"int{bits}" if self.target.symmetric else f"uint{bits}"
 
     def kernel_weight(self, weight: RoundedWeight) -> ir.Value:
         """Behind a DequantizeLinear, which the runtime fuses into an integer kernel."""
-        if self.ranges.simulated_bits is not None:
+        if self.simulates:
             return self.stored_weight(weight)
         codes = self.const(weight.codes)
         if weight.zero_point is not None:
@@ -101,6 +120,6 @@ class Writer(Builder):
         return self.op("DequantizeLinear", codes.astype(np.int32), scale, **axis)
 
 
-def _without_masks(values: Array) -> Array:
+def _softened(values: Array) -> Array:
     ordinary = np.abs(values) < HUGE / 2
     return np.where(ordinary, values, np.sign(np.nan_to_num(values)) * -SOFT_MASK)

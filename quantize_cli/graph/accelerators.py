@@ -1,14 +1,22 @@
 """Rewrites for targets that take fixed shapes only, and quantize every tensor."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import Builder, attribute, constant, is_op, name_of, remove_unused
+from quantize_cli.errors import InputError
+from quantize_cli.graph.edit import (
+    Builder,
+    attribute,
+    constant,
+    input_specs,
+    is_op,
+    name_of,
+    remove_unused,
+)
 from quantize_cli.numerics.masks import CONSTANT_MASK, SOFT_MASK
+from quantize_cli.numerics.tensors import Feed
 
 _NOT_MASKING = ("Div", "Pow", "Clip", "Min")
 _MAKES_NO_MASK = ("MatMul", "Gemm", "Conv", "Shape", "Size")
@@ -52,3 +60,29 @@ def _softened(values: np.ndarray) -> np.ndarray:
     # A mask may also be written as (mask - 1) x a huge positive number.
     hard = np.abs(values) >= CONSTANT_MASK
     return np.where(hard, np.copysign(np.float32(SOFT_MASK), values), values)
+
+
+def shapes_to_pin(
+    model: ir.Model, feeds: Sequence[Feed], target: str
+) -> dict[str, tuple[int, ...]]:
+    """The one shape that each dynamic input has in all the feeds."""
+    if flow := [n.op_type for n in model.graph if is_op(n, "If", "Loop", "Scan")]:
+        raise InputError(
+            f"--target {target} cannot run {flow[0]} nodes. "
+            "Export the model without control flow, or use --target cpu."
+        )
+    fixed = {
+        s.name
+        for s in input_specs(model)
+        if s.shape is not None and all(isinstance(d, int) for d in s.shape)
+    }
+    shapes = {name: values.shape for name, values in feeds[0].items() if name not in fixed}
+    for feed in feeds if shapes else ():
+        for name, shape in shapes.items():
+            if feed[name].shape != shape:
+                raise InputError(
+                    f"--target {target} needs static shapes, but the samples of "
+                    f"'{name}' differ: {shape} and {feed[name].shape}. Choose one with "
+                    f"--input-shape {name}:{'x'.join(map(str, shape))}."
+                )
+    return shapes

@@ -1,15 +1,13 @@
 """Small helpers for reading and changing graphs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array, TensorSpec
 from quantize_cli.graph.store import stash
+from quantize_cli.numerics.tensors import Array, TensorSpec
 
 
 def name_of(item: ir.Value | ir.Node) -> str:

@@ -1,7 +1,5 @@
 """Reading a model's external data, from its own folder only."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
@@ -10,8 +8,8 @@ import onnx
 
 from quantize_cli.errors import InputError
 from quantize_cli.graph import protos
+from quantize_cli.support.files import LFS_POINTER
 
-LFS_POINTER = b"version https://git-lfs"
 _CHUNK_BYTES = 4 << 20
 
 

@@ -3,8 +3,6 @@
 Such an output goes untyped, for the runtime to infer, with its type in a note until it is saved.
 """
 
-from __future__ import annotations
-
 import onnx
 
 from quantize_cli.errors import InputError

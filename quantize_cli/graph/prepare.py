@@ -1,7 +1,5 @@
 """Brings a model into the one plain float form that the rest of the tool works on."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import remove_unused

@@ -1,7 +1,5 @@
 """Walks over a model in its protobuf form."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Iterator
 from typing import Final
 

@@ -1,15 +1,13 @@
 """Edits that several passes of `prepare` make."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
-from quantize_cli.graph.edit import Builder, input_at, is_op, name_of
+from quantize_cli.graph.edit import Builder, constant, input_at, is_op, name_of
 from quantize_cli.graph.store import stash
+from quantize_cli.numerics.tensors import Array
 
 
 def nodes_of(model: ir.Model, *op_types: str) -> Iterator[ir.Node]:
@@ -23,6 +21,13 @@ def operand(node: ir.Node, index: int) -> ir.Value:
     value = node.inputs[index]
     assert value is not None
     return value
+
+
+def constant_operand(node: ir.Node, index: int) -> Array:
+    """An input that is known to be a constant."""
+    values = constant(node.inputs[index])
+    assert values is not None
+    return values
 
 
 def float_constant(value: ir.Value | None) -> ir.TensorProtocol | None:

@@ -1,23 +1,20 @@
 """Writes the final model: first out of sight, to be tried, and then into place."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
-from quantize_cli import atomic
-from quantize_cli.errors import InputError, ToolError
+from quantize_cli.errors import ToolError
 from quantize_cli.graph import protos, store
 from quantize_cli.graph.maps import restore_map_types
 from quantize_cli.graph.splice import Piece, inline_pieces
+from quantize_cli.support import atomic
+from quantize_cli.support.scratch import ScratchFile
 
 INLINE_LIMIT = 2_000_000_000
 """Protobuf's limit is 2 GiB; a larger model keeps its weights in a file beside it."""
@@ -60,35 +57,13 @@ class Staged:
 @contextlib.contextmanager
 def staged(model: ir.Model, output: Path | None) -> Iterator[Staged]:
     """Write and check the model. Unless it is committed, nothing of it outlasts the block."""
-    destination = output or store.scratch_path(".onnx")
+    destination = output or ScratchFile(".onnx").path
     with atomic.staging_folder(destination) as folder:
         path = folder / "model.onnx"
         with atomic.explaining(destination):
             data = _write(model, path)
         _check(model, path)
         yield Staged(path, sum(file.stat().st_size for file in folder.iterdir()), data, output)
-
-
-def check_output(output: Path, source: Path | None) -> None:
-    """Refuse, before any work is done, an output that cannot or must not be written."""
-    if source is not None and os.path.isfile(output) and os.path.isfile(source):
-        if output.samefile(source):
-            raise InputError(f"{output}: is the input model. Choose another output with -o.")
-        if output.suffix != ".onnx" and _holds_data_of(output, source):
-            raise InputError(
-                f"{output}: holds the weights of {source}. Choose another output with -o."
-            )
-    atomic.check_writable(output)
-
-
-def _holds_data_of(file: Path, source: Path) -> bool:
-    try:
-        proto = onnx.ModelProto.FromString(source.read_bytes())
-    except (OSError, DecodeError):
-        return False  # loading the model will say what is wrong with it
-    names = {protos.external_entries(t).get("location", "") for t in protos.tensors(proto)}
-    paths = (source.parent / str(name) for name in names)
-    return any(os.path.isfile(path) and file.samefile(path) for path in paths)
 
 
 def _lean_proto(model: ir.Model) -> onnx.ModelProto:
@@ -155,14 +130,8 @@ def _check(model: ir.Model, path: Path) -> None:
     # The checker stops at its first complaint, which may be about a habit of the source.
     proto = _lean_proto(model)
     _excuse_inherited_faults(proto)
-    copy = store.scratch_path(".onnx")
-    try:
-        with atomic.explaining(copy):
-            copy.write_bytes(proto.SerializeToString())
-        complaint = _complaint(copy)
-    finally:
-        copy.unlink(missing_ok=True)
-    if complaint is not None:
+    copy = store.as_file(proto)
+    if (complaint := _complaint(copy.path)) is not None:
         raise ToolError(
             f"The result fails onnx's checker, so it was not written: {complaint} "
             "This is a fault in quantize; please report it."

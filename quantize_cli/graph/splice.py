@@ -3,8 +3,6 @@
 Protobuf's own serializer would take three times their size. The bytes are the same.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias

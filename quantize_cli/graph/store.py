@@ -5,14 +5,9 @@ A model is then a small graph: cheap to copy, serialize and hand to the runtime,
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import hashlib
-import itertools
-import os
-import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -20,41 +15,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from quantize_cli.errors import InputError
-from quantize_cli.feeds import Array
+from quantize_cli.numerics.tensors import Array
+from quantize_cli.support.scratch import ScratchFile
 
-INLINE_BYTES = 16 * 1024
+INLINE_BYTES = 16 * 1024  # Smaller tensors cost less in memory than as a file each.
 
-_serial = itertools.count()
 _live: weakref.WeakValueDictionary[str, StoredTensor] = weakref.WeakValueDictionary()
-
-
-@functools.cache
-def _scratch_directory() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="quantize-", ignore_cleanup_errors=True)
-
-
-def scratch_path(suffix: str) -> Path:
-    """An unused path in this process's scratch folder, which is removed at exit."""
-    return Path(_scratch_directory().name) / f"{os.getpid()}-{next(_serial)}{suffix}"
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[BinaryIO]:
-    try:
-        with path.open("ab") as file:
-            yield file
-    except OSError as error:
-        path.unlink(missing_ok=True)
-        raise InputError(
-            f"{path.parent}: cannot write working files ({error.strerror}). "
-            "Free some space, or point TMPDIR at a folder with room for twice the model."
-        ) from error
-
-
-def append_to(path: Path, values: Array) -> None:
-    with _writing(path) as file:
-        file.write(np.ascontiguousarray(values).data)
 
 
 class StoredTensor(ir.ExternalTensor):
@@ -63,13 +29,13 @@ class StoredTensor(ir.ExternalTensor):
     def __init__(
         self, dtype: ir.DataType, shape: ir.Shape, write: Callable[[BinaryIO], object]
     ) -> None:
-        path = scratch_path(".bin")
-        with _writing(path) as file:
+        self._file = ScratchFile(".bin")
+        path = self._file.path
+        with self._file.appending() as file:
             write(file)
         size = path.stat().st_size
         super().__init__(path.name, 0, size, dtype, shape=shape, name="", base_dir=path.parent)
         _live[path.name] = self
-        weakref.finalize(self, path.unlink, missing_ok=True)
 
     def numpy(self) -> Array:
         if self.dtype.bitwidth < 8:
@@ -107,16 +73,12 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
     return model
 
 
-@contextlib.contextmanager
-def as_file(model: ir.Model) -> Iterator[Path]:
-    """The model as a temporary file beside its stored tensors."""
-    path = scratch_path(".onnx")
-    with _writing(path) as file:
-        file.write(ir.to_proto(model).SerializeToString())
-    try:
-        yield path
-    finally:
-        path.unlink(missing_ok=True)
+def as_file(proto: onnx.ModelProto) -> ScratchFile:
+    """The model as a working file, which lies beside its stored tensors."""
+    scratch = ScratchFile(".onnx")
+    with scratch.appending() as file:
+        file.write(proto.SerializeToString())
+    return scratch
 
 
 def fingerprint(tensor: ir.TensorProtocol) -> str:

@@ -1,7 +1,5 @@
 """Moves the weights of a freshly parsed model into the store, leaving a small protobuf."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import BinaryIO

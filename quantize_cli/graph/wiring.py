@@ -1,7 +1,5 @@
 """Checks that every value that a freshly parsed model reads is defined."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 
 import onnx

@@ -1,12 +1,10 @@
 """Affine quantization, rounding and saturating exactly as ONNX's QuantizeLinear does."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
 
-from quantize_cli.feeds import Array
+from quantize_cli.numerics.tensors import Array
 
 SMALLEST_SCALE = 1e-18
 """Products of two scales, as a bias needs, stay normal float32 numbers."""

@@ -1,10 +1,8 @@
 """Padded tokens, which nothing reads and which must not count in a range or an error."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from quantize_cli.feeds import Array, Feed
+from quantize_cli.numerics.tensors import Array, Feed
 
 
 def real_tokens(feed: Feed) -> Array | None:

@@ -1,12 +1,10 @@
 """The rows that a convolution multiplies by its weights, at a few output positions."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
 
-from quantize_cli.feeds import Array
+from quantize_cli.numerics.tensors import Array
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,11 @@
 """Per-token scales: each row is divided by its own size before a static quantization."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
 
-from quantize_cli.feeds import Array
 from quantize_cli.numerics.affine import Grid, fake_quantize
+from quantize_cli.numerics.tensors import Array
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,17 @@
 """Scales and nearest rounding for weights laid out as [groups, reduction, output channels]."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from quantize_cli.feeds import Array
 from quantize_cli.numerics.affine import SMALLEST_SCALE
+from quantize_cli.numerics.tensors import Array
 
 PAIR_LIMIT = 128
 """Without VNNI, x86 adds two uint8 x int8 products in an int16: 255 x 128 is the most that fits."""
 
-_CHUNK_VALUES = 1 << 21
+_CHUNK_VALUES = 1 << 21  # 8 MB at a time: larger is no faster, and needs more memory.
 
 
 @dataclass(frozen=True)

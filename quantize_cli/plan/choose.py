@@ -1,62 +1,73 @@
 """Each layer's precision before anything has been measured."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import is_op, name_of
+from quantize_cli.numerics.weights import WeightFormat
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.operators import AMPLIFIERS
 from quantize_cli.plan.overrides import Overrides
 from quantize_cli.plan.placement import row_of
+from quantize_cli.plan.precisions import PRECISIONS, PrecisionSpec
 from quantize_cli.plan.scope import nearest
 from quantize_cli.plan.targets import Format, Target
-from quantize_cli.plan.types import AS_MATMUL, Choice, Choices
-from quantize_cli.result import Precision
+from quantize_cli.plan.tied_weights import table_mirrors
+from quantize_cli.plan.types import Choice, Choices
 
 _LARGEST_WEIGHT = 1e8
+"""A constant beyond this is a mask, and would leave the real weights beside it no levels."""
 
 
-def possible(layer: Layer, precision: Precision, target: Target) -> bool:
+def possible(layer: Layer, precision: str, target: Target) -> bool:
     """Whether a layer can be written in this precision at all."""
-    if precision in AS_MATMUL:
-        return layer.kind == "dense"
-    if precision in ("int8", "int16"):
-        if layer.op_type == "Gather" and layer.kind != "table":
-            return False
-        plain = layer.kind != "other" or layer.op_type == "ConvTranspose" or target.units == "all"
-        return plain and layer.op_type in target.integer_layers
-    return True
+    suits = PRECISIONS[precision].suits
+    if suits != "kernels":
+        return suits in ("any", layer.kind)
+    if layer.op_type == "Gather" and layer.kind != "table":
+        return False
+    plain = layer.kind != "other" or layer.op_type == "ConvTranspose" or target.units == "all"
+    return plain and layer.op_type in target.integer_layers
+
+
+def weight_format(layer: Layer, spec: PrecisionSpec, fmt: Format) -> WeightFormat:
+    if spec.blocks:
+        return WeightFormat(spec.weight_bits, block=fmt.block_size)
+    whole = not fmt.target.per_channel_matmul and layer.op_type in ("MatMul", "Gather")
+    per_tensor = whole or (fmt.per_tensor and layer.kind != "table")
+    if fmt.simulated_bits is not None:
+        return WeightFormat(fmt.simulated_bits, per_tensor)
+    # A Conv with one channel in and out of each group has a kernel that sums no pairs.
+    paired = spec.multiplies_bytes and not layer.is_depthwise
+    return WeightFormat(spec.weight_bits, per_tensor, pair_safe=fmt.target.pair_safe and paired)
 
 
 def first_choices(
-    model: ir.Model,
-    layers: Mapping[str, Layer],
-    wanted: Format,
-    target: Target,
-    excluded: Mapping[str, str],
+    model: ir.Model, layers: Mapping[str, Layer], fmt: Format, excluded: Mapping[str, str]
 ) -> dict[str, Choice]:
     nodes = {name_of(node): node for node in model.graph.all_nodes()}
-    return {
+    choices = {
         name: Choice("float", excluded[name], pinned=True)
         if name in excluded
-        else _choose(layer, nodes[name], wanted, target)
+        else _choose(layer, nodes[name], fmt.precision, fmt.target)
         for name, layer in layers.items()
     }
+    mirrors = table_mirrors(layers) if fmt.precision.blocks else ()
+    tied = Choice("weights", "it shares the 8 bits of an embedding table, at no cost in size")
+    return choices | {name: tied for name in mirrors if choices[name].spec.blocks}
 
 
-def _choose(layer: Layer, node: ir.Node, wanted: Format, target: Target) -> Choice:
+def _choose(layer: Layer, node: ir.Node, wanted: PrecisionSpec, target: Target) -> Choice:
     if not all(_has_ordinary_values(weight.tensor) for weight in layer.weights):
         return Choice("float", "its weights hold masks or non-finite values")
-    if wanted == "weights" or (layer.kind == "table" and not possible(layer, wanted, target)):
-        return Choice("weights")
-    if not possible(layer, wanted, target):
-        return Choice("weights", f"no {wanted} kernel for this {layer.op_type} on {target.name}")
-    if layer.kind == "conv" and target.units == "between-layers" and (op := _amplifier(node)):
+    if not possible(layer, wanted.name, target):
+        reason = f"no {wanted.name} kernel for this {layer.op_type} on {target.name}"
+        return Choice("weights", None if layer.kind == "table" else reason)
+    rounds_output = wanted.is_integer and layer.kind == "conv" and target.units == "between-layers"
+    if rounds_output and (op := _amplifier(node)):
         return Choice("weights", f"its output feeds {op}, which would amplify 8-bit steps")
-    return Choice(wanted)
+    return Choice(wanted.name)
 
 
 def _has_ordinary_values(tensor: ir.TensorProtocol) -> bool:
@@ -75,25 +86,27 @@ def _amplifier(node: ir.Node) -> str | None:
 
 
 def apply_overrides(
-    choices: Choices,
-    layers: Mapping[str, Layer],
-    overrides: Overrides,
-    wanted: Format,
-    target: Target,
+    choices: Choices, layers: Mapping[str, Layer], overrides: Overrides, fmt: Format
 ) -> dict[str, Choice]:
-    pinned = {}
+    wanted, target, pinned = fmt.precision, fmt.target, {}
+    # Layers with calibrated ranges can be widened, since their statistics are there anyway.
+    wider = (p for p in target.formats if PRECISIONS[p].static_bits > wanted.static_bits > 0)
+    steps = dict.fromkeys((wanted.name, *target.steps, *wider))
     for name, precision in overrides.precision.items():
         if name not in layers:
-            if precision == "float":
+            if PRECISIONS[precision].is_float:
                 continue  # An unweighted node, which placement leaves out.
             raise overrides.error(f"{name!r} is not a weighted layer. {nearest(name, layers)}")
-        steps: list[Precision] = [wanted, *target.steps]
-        if wanted == "int8" and "int16" in target.formats:
-            steps.append("int16")
-        offered = [step for step in dict.fromkeys(steps) if possible(layers[name], step, target)]
+        offered = [step for step in steps if possible(layers[name], step, target)]
         if precision not in offered:
             raise overrides.error(
                 f"{name!r} cannot be {precision} with these options. Use {', '.join(offered)}."
             )
         pinned[name] = Choice(precision, "set by the overrides file", pinned=True)
     return {name: c if c.pinned else pinned.get(name, c) for name, c in choices.items()}
+
+
+def stored(choices: Choices, names: Iterable[str], reason: str) -> dict[str, Choice]:
+    """These layers with float compute on 8-bit weights, unless the user fixed them."""
+    free = (n for n in names if choices[n].spec.is_integer and not choices[n].pinned)
+    return {**choices, **dict.fromkeys(free, Choice("weights", reason))}

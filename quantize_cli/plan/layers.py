@@ -1,17 +1,20 @@
 """The weighted layers of a prepared graph."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import attribute, input_at, is_op, name_of, sole_reader
+from quantize_cli.graph.rewrite import float_constant
 from quantize_cli.numerics.patches import Window
-from quantize_cli.plan.operators import WEIGHTED, Kind, Weighted
+from quantize_cli.numerics.tensors import Array
+from quantize_cli.plan.operators import WEIGHTED, Family, Weighted
+
+Kind: TypeAlias = Family | Literal["other"]
+"""An operator's family if the node is its plain form, and otherwise "other"."""
 
 _LEAST_STORED = 1024
 """A smaller constant that no integer kernel would read is not worth its scales."""
@@ -104,13 +107,13 @@ def find_layers(model: ir.Model) -> dict[str, Layer]:
 
 
 def layer_of(node: ir.Node) -> Layer | None:
-    row = WEIGHTED.get(f"{node.domain}.{node.op_type}".lstrip("."))
-    if row is None:
+    row = WEIGHTED.get(node.op_type)
+    if row is None or row.domain != node.domain:
         return None
     indices = [index for index in row.weights if _float_tensor(input_at(node, index), 2)]
     if not indices or all(x is None or x.const_value is not None for x in node.inputs):
         return None
-    kind = row.kind if _is_plain(node, row, indices) else "other"
+    kind: Kind = row.family if row.plain and _is_plain(node, row, indices) else "other"
     weights = tuple(_weight(node, index, row, kind) for index in indices)
     data = next(x for x in node.inputs if x is not None and x.const_value is None)
     layer = Layer(
@@ -119,7 +122,7 @@ def layer_of(node: ir.Node) -> Layer | None:
         kind,
         name_of(data),
         weights,
-        _bias(node, row, weights[0]) if kind == row.kind else None,
+        _bias(node, row, weights[0]) if kind != "other" or not row.plain else None,
         _window(node, weights[0].shape[2:]) if kind == "conv" else None,
     )
     worthwhile = layer.is_product or layer.parameters >= _LEAST_STORED or indices == [1]
@@ -127,29 +130,29 @@ def layer_of(node: ir.Node) -> Layer | None:
 
 
 def _float_tensor(value: ir.Value | None, least_rank: int = 0) -> ir.TensorProtocol | None:
-    tensor = None if value is None else value.const_value
-    if tensor is None or tensor.dtype != ir.DataType.FLOAT or tensor.size == 0:
-        return None
-    return tensor if len(tensor.shape) >= least_rank else None
+    tensor = float_constant(value)
+    return (
+        tensor if tensor is not None and tensor.size and len(tensor.shape) >= least_rank else None
+    )
 
 
 def _is_plain(node: ir.Node, row: Weighted, indices: list[int]) -> bool:
     """Whether the node is the simple form of its kind, which `prepare` makes where it can."""
     if indices != [row.weights[0]]:
         return False
-    if row.kind == "table":
+    if row.family == "table":
         return bool(attribute(node, "axis", 0) == 0)
     bias = None if row.bias is None else input_at(node, row.bias)
     if bias is not None and (_float_tensor(bias) is None or len(bias.shape or ()) != 1):
         return False
     factors = attribute(node, "alpha", 1), attribute(node, "beta", 1), attribute(node, "transA", 0)
-    return factors == (1, 1, 0) and (row.kind != "dense" or not _float_tensor(node.inputs[1], 3))
+    return factors == (1, 1, 0) and (row.family != "dense" or not _float_tensor(node.inputs[1], 3))
 
 
 def _weight(node: ir.Node, index: int, row: Weighted, kind: Kind) -> Weight:
     value = node.inputs[index]
     assert value is not None and value.const_value is not None
-    on_left = index == 0 and row.kind == "dense"
+    on_left = index == 0 and row.plain and row.family == "dense"
     axis = -2 if on_left or attribute(node, "transB") else row.channel_axis
     peers = [reader for reader in value.consumers() if reader.op_type == node.op_type]
     return Weight(

@@ -1,37 +1,58 @@
-"""What the planner knows of each operator. Adding an operator adds a row."""
-
-from __future__ import annotations
+"""What the tool knows of each operator. Adding an operator adds a row."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["conv", "dense", "table", "other"]
-"""Only "conv" and "dense" layers are plain products, which the refinements can work on."""
+Family = Literal["conv", "transposed conv", "dense", "einsum", "recurrent", "table"]
 
 
 @dataclass(frozen=True)
 class Weighted:
-    kind: Kind
-    weights: tuple[int, ...]
-    """The inputs that may hold weights."""
-    channel_axis: int
+    family: Family
+    weights: tuple[int, ...] = (1,)
+    """The inputs that may hold weights, the usual one first."""
     bias: int | None = None
+    domain: str | None = None
+    """Where it is one that we quantize, its domain. The others are only read, in any domain."""
+    plain: bool = False
+    """Whether its usual form is a simple product or look-up, which the refinements can work on."""
+    integer: bool = False
+    """Whether its kernel computes on integers."""
+    scale: int | None = None
+    """Where an operator that is already quantized takes its weight's scale."""
+
+    @property
+    def channel_axis(self) -> int:
+        return {"conv": 0, "table": 0, "transposed conv": 1, "recurrent": 1}.get(self.family, -1)
 
 
 WEIGHTED: Mapping[str, Weighted] = {
-    "Conv": Weighted("conv", (1,), 0, bias=2),
-    "MatMul": Weighted("dense", (1, 0), -1),
-    "Gemm": Weighted("dense", (1, 0), -1, bias=2),
-    "Gather": Weighted("table", (0,), 0),
-    "ConvTranspose": Weighted("other", (1,), 1, bias=2),
-    "DeformConv": Weighted("other", (1,), 0),
-    "Einsum": Weighted("other", (1, 0), -1),
-    "LSTM": Weighted("other", (1, 2), 1),
-    "GRU": Weighted("other", (1, 2), 1),
-    "RNN": Weighted("other", (1, 2), 1),
-    "com.microsoft.Attention": Weighted("other", (1,), -1),
-    "com.microsoft.EmbedLayerNormalization": Weighted("other", (2, 3), 0),
+    "Conv": Weighted("conv", bias=2, domain="", plain=True),
+    "DeformConv": Weighted("conv", domain=""),
+    "ConvTranspose": Weighted("transposed conv", bias=2, domain=""),
+    "MatMul": Weighted("dense", (1, 0), domain="", plain=True),
+    "Gemm": Weighted("dense", (1, 0), bias=2, domain="", plain=True),
+    "Attention": Weighted("dense", domain="com.microsoft"),
+    "Einsum": Weighted("einsum", (1, 0), domain=""),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), Weighted("recurrent", (1, 2), domain="")),
+    "Gather": Weighted("table", (0,), domain="", plain=True),
+    "EmbedLayerNormalization": Weighted("table", (2, 3), domain="com.microsoft"),
+    # What onnxruntime fuses those into, and what other tools write.
+    **dict.fromkeys(("FusedConv", "NhwcConv", "NhwcFusedConv"), Weighted("conv")),
+    "ConvInteger": Weighted("conv", integer=True),
+    "QLinearConv": Weighted("conv", (3,), integer=True, scale=4),
+    "QLinearConvTranspose": Weighted("transposed conv", (3,), integer=True, scale=4),
+    **dict.fromkeys(("FusedMatMul", "FusedGemm", "TransposeMatMul"), Weighted("dense")),
+    **dict.fromkeys(("MatMulNBits", "MatMulBnb4"), Weighted("dense", scale=2)),
+    **dict.fromkeys(("MatMulInteger", "MatMulInteger16"), Weighted("dense", integer=True)),
+    "MatMulIntegerToFloat": Weighted("dense", integer=True, scale=3),
+    "DynamicQuantizeMatMul": Weighted("dense", integer=True, scale=2),
+    **dict.fromkeys(("QLinearMatMul", "QGemm"), Weighted("dense", (3,), integer=True, scale=4)),
+    "QAttention": Weighted("dense", integer=True, scale=4),
+    "DynamicQuantizeLSTM": Weighted("recurrent", (1, 2), integer=True, scale=8),
+    "GatherBlockQuantized": Weighted("table", (0,), integer=True, scale=2),
+    "QEmbedLayerNormalization": Weighted("table", (2, 3), integer=True, scale=8),
 }
 
 

@@ -1,18 +1,15 @@
 """The overrides file: fixed ranges, shared scales and the precision of single nodes."""
 
-from __future__ import annotations
-
-import codecs
 import json
 import math
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from quantize_cli.errors import InputError
-from quantize_cli.result import Precision
+from quantize_cli.plan.precisions import PRECISIONS
+from quantize_cli.support.files import MAX_CONFIG_BYTES, parse_toml, read_limited
 
 VERSION = 1
 _KEYS = ("version", "share", "precision", "range")
@@ -21,7 +18,7 @@ _KEYS = ("version", "share", "precision", "range")
 @dataclass(frozen=True)
 class Overrides:
     label: str = "overrides"
-    precision: Mapping[str, Precision] = field(default_factory=dict)
+    precision: Mapping[str, str] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     share: tuple[tuple[str, ...], ...] = ()
 
@@ -37,11 +34,7 @@ def read_overrides(path: Path | None) -> Overrides:
     if path is None:
         return Overrides()
     try:
-        content = path.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return _parse(tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig")), str(path))
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path.") from error
+        return _parse(parse_toml(read_limited(path, MAX_CONFIG_BYTES)), str(path))
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path}: not a valid overrides file: {error}. `quantize analyze` writes one to "
@@ -59,9 +52,9 @@ def _parse(table: dict[str, Any], label: str) -> Overrides:
         for key, kind in (("precision", dict), ("range", dict), ("share", list))
     )
     for name, value in precision.items():
-        if value not in get_args(Precision):
+        if not isinstance(value, str) or value not in PRECISIONS:
             raise ValueError(
-                f"the precision of {name!r} must be one of {', '.join(get_args(Precision))} "
+                f"the precision of {name!r} must be one of {', '.join(PRECISIONS)} "
                 "(put a name that has dots in quotes)"
             )
     groups = tuple(

@@ -1,7 +1,5 @@
 """Where Q/DQ goes, given each layer's precision."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
@@ -12,7 +10,7 @@ from quantize_cli.numerics.masks import CONSTANT_MASK
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.operators import CLAMPS, UNKNOWN, UNWEIGHTED, Unweighted
 from quantize_cli.plan.targets import Target
-from quantize_cli.plan.types import STATIC_BITS, Choices, Plan
+from quantize_cli.plan.types import Choices, Plan
 
 
 def place(
@@ -25,24 +23,24 @@ def place(
     """`excluded` names unweighted nodes that must stay float."""
     nodes = list(model.graph.all_nodes())
     bits = {
-        node: STATIC_BITS[choices[name_of(node)].precision]
+        node: width
         for node in nodes
-        if node.name in layers and choices[name_of(node)].precision in STATIC_BITS
+        if node.name in layers and (width := choices[name_of(node)].spec.static_bits)
     }
     unweighted = [node for node in nodes if node.name not in layers and node.name not in excluded]
     find_units = _every_float_node if target.units == "all" else _between_layers
     bits |= find_units(unweighted, bits)
 
-    draft = _Draft(target, layers)
+    edges = _Edges(target, layers)
     for node in nodes:
         if node in bits:
-            draft.add(node, bits[node])
+            edges.add(node, bits[node])
     return Plan(
-        choices, draft.reads, draft.writes, draft.shared, frozenset(draft.clamped), draft.own()
+        choices, edges.reads, edges.writes, edges.shared, frozenset(edges.clamped), edges.own()
     )
 
 
-class _Draft:
+class _Edges:
     def __init__(self, target: Target, layers: Mapping[str, Layer]) -> None:
         self.target, self.layers = target, layers
         self.reads: dict[tuple[str, int], int] = {}

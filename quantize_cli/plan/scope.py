@@ -1,33 +1,34 @@
 """The nodes that the user wants left in float."""
 
-from __future__ import annotations
-
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
 from quantize_cli.errors import InputError
 from quantize_cli.graph.edit import name_of
-from quantize_cli.options import Options
 from quantize_cli.plan.layers import Layer
 
 _LISTING = "`quantize inspect` lists the layers; folded nodes, such as BatchNorm, are gone."
 
 
 def excluded_nodes(
-    model: ir.Model, layers: Mapping[str, Layer], options: Options
+    model: ir.Model,
+    layers: Mapping[str, Layer],
+    include: Sequence[str],
+    exclude: Sequence[str],
+    exclude_op: Sequence[str],
 ) -> dict[str, str]:
     """The reason for each. `--include` narrows the layers; the exclusions then take from those."""
     op_types = {name_of(node): node.op_type for node in model.graph.all_nodes()}
     reasons: dict[str, str] = {}
-    if options.include:
-        kept = {n for glob in options.include for n in _match("--include", glob, layers, "layer")}
+    if include:
+        kept = {n for glob in include for n in _match("--include", glob, layers, "layer")}
         reasons |= {name: "not named by --include" for name in layers if name not in kept}
-    for glob in options.exclude:
+    for glob in exclude:
         reasons |= dict.fromkeys(_match("--exclude", glob, op_types, "node"), f"--exclude {glob}")
-    for wanted in options.exclude_op:
+    for wanted in exclude_op:
         found = _match("--exclude-op", wanted, dict.fromkeys(op_types.values()), "operator")
         reasons |= {name: f"--exclude-op {wanted}" for name, op in op_types.items() if op in found}
     return reasons

@@ -1,37 +1,27 @@
 """Where the model will run. Adding a target adds a row."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
-from quantize_cli.errors import InputError
-from quantize_cli.options import Options, TargetName
-from quantize_cli.result import Precision
-
-Format = Literal["int8", "int16", "dynamic", "weights", "int4"]
-
-_FLAGS: Mapping[Format, str] = {
-    "int8": "--mode static",
-    "int16": "--activations int16",
-    "dynamic": "--mode dynamic",
-    "weights": "--mode weights",
-    "int4": "--weights int4",
-}
+from quantize_cli.plan.precisions import PRECISIONS, PrecisionSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    name: TargetName
-    formats: tuple[Format, ...] = ("int8", "int16", "dynamic", "weights", "int4")
-    steps: tuple[Precision, ...] = ("per-token", "weights", "float")
+    name: str
+    rules: str
+    """The keys of `RULES`, in `audit/rules.py`, that a file for this target must meet."""
+    formats: tuple[str, ...] = tuple(name for name, row in PRECISIONS.items() if row.option)
+    """The precisions that a user may ask for."""
+    steps: tuple[str, ...] = ("per-token", "weights", "float")
     """The precisions that the quality floor may raise a layer to, cheapest first."""
     integer_layers: tuple[str, ...] = ("Conv", "MatMul", "Gemm")
     units: Literal["between-layers", "residuals", "all"] = "between-layers"
     """Which unweighted nodes are quantized. With "residuals", no layer's output is."""
     symmetric: bool = False
     pair_safe: bool = False
+    """Whether weights must not overflow the kernels of x86 without VNNI."""
     integer_bias: bool = True
     per_channel_matmul: bool = True
     static_shapes: bool = False
@@ -41,38 +31,53 @@ class Target:
     processors: tuple[str, ...] = ()
     """The processors on which onnxruntime's CPU provider is this target."""
     provider: str | None = None
-    """The onnxruntime provider that is this target."""
+    """The onnxruntime provider that is this target. None for the CPU provider."""
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether it stands for whichever machine runs the tool."""
+        return len(self.processors) > 1
 
 
-_CPU = Target(name="cpu", pair_safe=True, processors=("x86", "vnni", "arm"))
+_WITH_TRANSPOSED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+_PLAIN_QDQ = "weight-axis operators constant-scales per-tensor-activations"
 
-TARGETS: Mapping[TargetName, Target] = {
-    "cpu": _CPU,
-    "vnni": replace(_CPU, name="vnni", pair_safe=False, processors=("vnni",)),
-    "arm": replace(_CPU, name="arm", pair_safe=False, processors=("arm",)),
-    "openvino": Target(
+_ROWS = (
+    Target(
+        name="cpu",
+        rules="pair-safe unsigned weight-axis",
+        pair_safe=True,
+        processors=("x86", "vnni", "arm"),
+    ),
+    Target(name="vnni", rules="unsigned weight-axis", processors=("vnni",)),
+    Target(name="arm", rules="weight-axis", processors=("arm",)),
+    Target(
         name="openvino",
+        rules="pair-safe-by-position activation-product",
         formats=("int8", "weights", "int4"),
-        integer_layers=("Conv", "ConvTranspose", "MatMul", "Gemm"),
+        integer_layers=_WITH_TRANSPOSED,
         units="residuals",
         pair_safe=True,
         integer_bias=False,
         provider="OpenVINOExecutionProvider",
     ),
-    "tensorrt": Target(
+    Target(
         name="tensorrt",
+        rules=f"{_PLAIN_QDQ} types zero-point float-bias placement",
         formats=("int8", "weights"),
-        integer_layers=("Conv", "ConvTranspose", "MatMul", "Gemm"),
+        integer_layers=_WITH_TRANSPOSED,
         units="residuals",
         symmetric=True,
         integer_bias=False,
         provider="TensorrtExecutionProvider",
     ),
-    "qnn": Target(
+    Target(
         name="qnn",
+        rules=f"{_PLAIN_QDQ} static-shapes control-flow unsigned-8-or-16 range whole-units "
+        "unit-type int32-bias matmul-weights fixed-scales",
         formats=("int8", "int16"),
         steps=("int16",),
-        integer_layers=("Conv", "ConvTranspose", "MatMul", "Gemm", "Gather"),
+        integer_layers=(*_WITH_TRANSPOSED, "Gather"),
         units="all",
         per_channel_matmul=False,
         static_shapes=True,
@@ -80,32 +85,21 @@ TARGETS: Mapping[TargetName, Target] = {
         fixed_16_bit={"Sigmoid": (1 / 65536, 0), "Tanh": (1 / 32768, 32768)},
         provider="QNNExecutionProvider",
     ),
-}
+)
+TARGETS: Mapping[str, Target] = {row.name: row for row in _ROWS}
 
 
-def format_of(options: Options) -> Format:
-    if options.weights == "int4":
-        return "int4"
-    return options.activations if options.mode == "static" else options.mode
+@dataclass(frozen=True)
+class Format:
+    """The kind of file to write."""
 
+    target: Target
+    precision: PrecisionSpec
+    """What each layer gets, unless there is a reason for another."""
+    per_tensor: bool
+    block_size: int
+    simulated_bits: int | None
 
-def opset_for(options: Options) -> int:
-    """Per-channel scales came with opset 13; 16 bits, 4 bits and blocks with 21."""
-    wide = format_of(options) in ("int16", "int4") or "int16" in TARGETS[options.target].steps
-    return 21 if wide else 13
-
-
-def check_format(options: Options) -> None:
-    """Refuse a combination of format options that the target cannot run."""
-    target, wanted = TARGETS[options.target], format_of(options)
-    offered = f"--target {target.name} runs {', '.join(_FLAGS[f] for f in target.formats)}."
-    if options.activations == "int16" and wanted != "int16":
-        raise InputError(f"--activations int16 cannot go with {_FLAGS[wanted]}. {offered}")
-    if wanted == "int4" and (options.mode == "dynamic" or options.per_tensor):
-        other = "--per-tensor" if options.per_tensor else "--mode dynamic"
-        raise InputError(f"--weights int4 cannot go with {other}. {offered}")
-    if wanted not in target.formats:
-        raise InputError(f"{_FLAGS[wanted]} does not run on {target.name}. {offered}")
-    if options.simulate_bits is not None and (wanted != "int8" or options.tune):
-        other = "--tune" if options.tune else _FLAGS[wanted]
-        raise InputError(f"--simulate-bits sets every width itself: leave out {other}.")
+    @property
+    def opset(self) -> int:
+        return max(PRECISIONS[name].opset for name in (self.precision.name, *self.target.steps))

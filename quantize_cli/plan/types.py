@@ -1,30 +1,19 @@
 """The Plan: plain frozen data that says what `emit` is to write."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
+from quantize_cli.numerics.tensors import Array
 from quantize_cli.numerics.tokens import TokenScale
-from quantize_cli.result import Precision
-
-STATIC_BITS: Mapping[Precision, int] = {"int8": 8, "int16": 16}
-"""The precisions whose input has a calibrated range, and its width."""
-
-INTEGER: tuple[Precision, ...] = ("int8", "per-token", "dynamic", "int16")
-"""The precisions that compute on quantized activations."""
-
-AS_MATMUL: tuple[Precision, ...] = ("per-token", "dynamic", "int4")
-"""The precisions that exist for a MatMul alone, so that a Gemm has to become one."""
+from quantize_cli.plan.precisions import PRECISIONS, PrecisionSpec
 
 
 @dataclass(frozen=True)
 class Choice:
-    precision: Precision
+    precision: str
     reason: str | None = None
     pinned: bool = False
     """Set by the user, so no search may change it."""
@@ -32,9 +21,21 @@ class Choice:
     fuse_bias: bool = False
     """Write an int8 dense layer as MatMulInteger, the one form whose kernel also adds the bias."""
 
+    @property
+    def spec(self) -> PrecisionSpec:
+        return PRECISIONS[self.precision]
+
+    @property
+    def writer(self) -> str:
+        return "matmul-integer" if self.fuse_bias else self.spec.writer
+
 
 Choices: TypeAlias = Mapping[str, Choice]
 """For each layer, by name."""
+
+
+def all_float(choices: Choices) -> bool:
+    return all(choice.spec.is_float for choice in choices.values())
 
 
 @dataclass(frozen=True)

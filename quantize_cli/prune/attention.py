@@ -1,7 +1,5 @@
 """Finds attention by its structure: a Softmax between two products of activations."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +12,7 @@ from quantize_cli.prune.probe import Probe
 MASK_INPUT = 3
 _WEIGHTS_OUTPUT = 3
 _AFTER_SOFTMAX = 3
-_MAX_STEPS = 8
+_MAX_STEPS = 8  # Nodes between a product and its Softmax. More risks a false match.
 _AFTER = ("Cast", "Where", "Mul", "Identity", "Dropout", "Reshape")
 _BEFORE = (*_AFTER, "Add", "Sub", "Div", "Tanh", "Max", "Clip", "Flatten")
 

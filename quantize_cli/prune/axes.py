@@ -4,8 +4,6 @@ An axis without a link is one that the operator treats by position, or that noth
 Tokens are never removed along such an axis.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -213,8 +211,8 @@ _ELEMENTWISE = """Abs Add And Cast Clip Cos Div Elu Equal Erf Exp Gelu Greater G
 HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Min Mish Mul Neg Not
 Or Pow PRelu Reciprocal Relu Selu Sigmoid Sin Softplus Sqrt Sub Sum Swish Tanh Where"""
 
-_Rule: TypeAlias = Callable[[_Call], Iterator[Link]]
-_RULES: dict[str, _Rule] = {
+_Links: TypeAlias = Callable[[_Call], Iterator[Link]]
+_RULES: dict[str, _Links] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(("Expand", "CastLike"), _expand),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _normalization),

@@ -4,14 +4,12 @@ Taking position 0 of an axis commutes with every operator that treats the positi
 moves back from the outputs until it meets a tensor that is needed whole: the keys and values.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array, Feed
 from quantize_cli.graph.edit import Builder, is_constant, is_op, remove_unused
 from quantize_cli.graph.rewrite import operand
+from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.prune.attention import find_attention, unflatten_softmax
 from quantize_cli.prune.axes import Link, first_token_axis, links_of
 from quantize_cli.prune.lengths import Length, declare, integers, report_original, resize, size_of

@@ -4,17 +4,15 @@ Shape nodes go on reporting the original length, so masks and position tables ar
 in the original model, and are cut to size where they meet the tokens.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import Builder, attribute, constant, is_op
 from quantize_cli.graph.rewrite import operand
+from quantize_cli.numerics.tensors import Array
 from quantize_cli.prune.probe import Probe
 
 Length: TypeAlias = int | ir.Value

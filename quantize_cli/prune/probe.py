@@ -4,8 +4,6 @@ Inferred shapes have too many gaps in exported transformers. Two sizes tell apar
 would confuse, such as a batch of one and a broadcast.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +12,8 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Feed, TensorSpec
 from quantize_cli.graph.edit import Builder, input_specs, name_of
+from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.runtime.session import Machine, RunError, Session
 
 Dim: TypeAlias = tuple[int, ...]

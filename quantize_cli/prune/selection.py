@@ -1,7 +1,5 @@
 """The branch that scores the tokens and picks those to keep. It has no weights."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -34,7 +32,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Selection:
+class KeptTokens:
     indices: ir.Value
     """[batch, length]: the old position of each token that is kept."""
     length: Length
@@ -62,7 +60,7 @@ def _seen_keys(builder: Builder, mask: Mask, batch: ir.Value) -> ir.Value:
 
 def select_tokens(
     builder: Builder, weights: ir.Value, real: ir.Value | None, length: Length, policy: Policy
-) -> Selection:
+) -> KeptTokens:
     """Choose among `length` tokens by attention `weights` of [batch, heads, queries, keys]."""
     first = builder.op("Equal", positions(builder, length), first_token(builder, real))
     scores = _scores(builder, weights, real, first, policy.score)
@@ -82,7 +80,7 @@ def select_tokens(
         thinning = _ratio(builder, count, quota)
     if policy.keep_order:
         indices = builder.op("TopK", indices, as_operand(kept), outputs=2, largest=0)
-    return Selection(indices, kept, thinning)
+    return KeptTokens(indices, kept, thinning)
 
 
 def first_token(builder: Builder, real: ir.Value | None) -> ir.Value:

@@ -5,8 +5,6 @@ different stages meet, the older is gathered to match. That one rule cuts the re
 of any shape, position biases and rotary tables. With merging, hidden states are averaged instead.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,12 +12,18 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, constant, is_op, name_of, remove_unused
 from quantize_cli.graph.rewrite import operand
-from quantize_cli.prune import merging
+from quantize_cli.prune import tome as merging
 from quantize_cli.prune.attention import MASK_INPUT, Attention, Mask
 from quantize_cli.prune.axes import Link, LinkKind
 from quantize_cli.prune.lengths import Length, declare, integers, report_original, resize, size_of
 from quantize_cli.prune.probe import Dims, Probe
-from quantize_cli.prune.selection import HIDDEN_BELOW, Policy, Selection, real_tokens, select_tokens
+from quantize_cli.prune.selection import (
+    HIDDEN_BELOW,
+    KeptTokens,
+    Policy,
+    real_tokens,
+    select_tokens,
+)
 from quantize_cli.prune.stream import Stream, is_softmax_weighted
 
 
@@ -68,7 +72,7 @@ class _Rewriter:
         self.builder = Builder(model)
         self._links, self._policy = stream.links, policy
         self._probe = Probe(dict(probe.shapes), probe.outputs, probe.batch)
-        self._selections: list[Selection] = []
+        self._selections: list[KeptTokens] = []
         self._merges: list[merging.Merge] = []
         self._contexts: set[ir.Value] = set()
         self._lengths: list[Length] = []

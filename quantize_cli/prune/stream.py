@@ -1,7 +1,5 @@
 """Follows the token axis from the first pruned layer to the outputs, or says why it cannot."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NoReturn
 

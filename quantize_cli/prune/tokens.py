@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.errors import InputError
-from quantize_cli.feeds import Array, Feed
-from quantize_cli.graph.edit import Builder, input_specs, name_of
+from quantize_cli.graph.edit import Builder, input_specs, name_of, values_by_name
 from quantize_cli.graph.rewrite import operand
-from quantize_cli.options import Options
+from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.prune.attention import (
     Attention,
     find_attention,
@@ -25,6 +24,7 @@ from quantize_cli.prune.probe import Probe, probe_model
 from quantize_cli.prune.selection import Policy
 from quantize_cli.prune.shorten import shorten
 from quantize_cli.prune.stream import Stream, follow_tokens, refuse
+from quantize_cli.recipe.options import PruneOptions
 from quantize_cli.runtime.session import Machine
 
 _FINEST_SHARE = 10**6
@@ -37,6 +37,8 @@ _FIRST_AT_RISK = (
 @dataclass(frozen=True)
 class Pruned:
     model: ir.Model
+    keep: float
+    merged: bool
     layers: tuple[int, ...]
     """Counted from 1."""
     score: str
@@ -44,10 +46,15 @@ class Pruned:
     """The tensors that say which tokens are kept, and where the others go."""
     warnings: tuple[str, ...] = ()
 
+    def rewritten(self, model: ir.Model) -> Pruned:
+        left = tuple(filter(values_by_name(model).__contains__, self.decisions))
+        return replace(self, model=model, decisions=left)
 
-def prune_tokens(model: ir.Model, options: Options, feed: Feed, machine: Machine) -> Pruned:
+
+def prune_tokens(model: ir.Model, options: PruneOptions, feed: Feed, machine: Machine) -> Pruned:
     """A model that keeps a share of its tokens after the attention of a few layers."""
-    share = _exact_share(options.prune_tokens)
+    keep = options.prune_tokens or 1.0
+    share = Fraction(max(1, round(keep * _FINEST_SHARE)), _FINEST_SHARE)
     probe = _probe_encoder(model, feed, machine)
     result = model.clone()
     unflatten_softmax(result, probe)
@@ -66,20 +73,13 @@ def prune_tokens(model: ir.Model, options: Options, feed: Feed, machine: Machine
         _check_some_remain(length, share, len(chosen))
     decisions = tuple(map(name_of, shorten(result, chosen, stream, probe, policy, length)))
     headless = stream.has("first") and not options.prune_keep_first
-    return Pruned(result, numbers, score, decisions, (_FIRST_AT_RISK,) if headless else ())
+    warnings = (_FIRST_AT_RISK,) if headless else ()
+    return Pruned(result, keep, policy.merge, numbers, score, decisions, warnings)
 
 
 def default_layers(count: int) -> tuple[int, ...]:
     """The layer after each quarter of the depth; not the last, where little is left to save."""
     return tuple(sorted({count * quarter // 4 + 1 for quarter in (1, 2, 3)} - {count})) or (1,)
-
-
-def _exact_share(share: float | None) -> Fraction:
-    if share is None or not 0 < share <= 1:
-        raise InputError(
-            f"--prune-tokens {share}: give the share of tokens to keep, above 0 and at most 1."
-        )
-    return Fraction(max(1, round(share * _FINEST_SHARE)), _FINEST_SHARE)
 
 
 def _layer_numbers(asked: Sequence[int] | None, count: int) -> tuple[int, ...]:

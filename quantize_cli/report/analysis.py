@@ -1,7 +1,5 @@
 """What `quantize analyze` prints."""
 
-from __future__ import annotations
-
 from quantize_cli.report import summary, terminal, words
 from quantize_cli.report.as_json import document, plain
 from quantize_cli.report.summary import Row

@@ -1,7 +1,5 @@
 """The JSON report, whose schema is docs/report.schema.json. Keys may be added but never changed."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

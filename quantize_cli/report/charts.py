@@ -1,7 +1,5 @@
 """The HTML report's charts, as inline SVG. Their colours come from the style sheet."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 

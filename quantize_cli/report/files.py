@@ -1,16 +1,14 @@
 """Reports as files, in the format that the suffix names."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantize_cli.atomic import check_writable, write_atomically
 from quantize_cli.errors import InputError
 from quantize_cli.report.as_json import render_json
 from quantize_cli.report.markdown import render_markdown
 from quantize_cli.report.page import render_html
 from quantize_cli.result import Result
+from quantize_cli.support.atomic import check_writable, write_atomically
 
 _RENDERERS = {".json": render_json, ".md": render_markdown, ".html": render_html}
 

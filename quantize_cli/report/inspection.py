@@ -19,7 +19,7 @@ _HEADER = ("Layer", "Operator", "Parameters", "Weights", "Input", "Kernel")
 
 
 def inspection_json(inspection: Inspection) -> str:
-    content = plain(inspection) | {"kernels": plain(kernel_counts(inspection.layers))}
+    content = plain(inspection) | {"kernels": plain(kernel_counts(inspection.layer_reports))}
     return document("inspection", exit_code=inspection.exit_code, inspection=content)
 
 
@@ -53,7 +53,7 @@ def _findings(inspection: Inspection) -> Iterator[Row]:
     if inspection.load_error is not None:
         yield Row("Kernels", f"not known: onnxruntime refuses the model ({inspection.load_error})")
     else:
-        yield from (Row("Kernels", line) for line in kernel_lines(inspection.layers))
+        yield from (Row("Kernels", line) for line in kernel_lines(inspection.layer_reports))
     if risky := [layer.name for layer in inspection.layers if layer.may_saturate]:
         layers = f"{words.count(len(risky), 'layer')} can saturate on x86 without VNNI"
         yield Row("Saturation", f"{layers}: {words.listing(risky, _SHOWN // 2)}")

@@ -1,28 +1,13 @@
 """A model's layers, counted and grouped for a summary."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
+from quantize_cli.plan.operators import WEIGHTED
+from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.report import words
 from quantize_cli.result import LayerReport
-
-_TABLES = ("Gather", "GatherBlockQuantized", "EmbedLayerNormalization", "QEmbedLayerNormalization")
-_FLOAT_COMPUTE = {"float": "float", "weights": "float with 8-bit weights"}
-
-
-class Layer(Protocol):
-    """What a run and an inspection both know about a layer."""
-
-    @property
-    def op_type(self) -> str: ...
-    @property
-    def kernel(self) -> str | None: ...
-    @property
-    def integer_kernel(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -41,12 +26,12 @@ class Group:
     names: list[str]
 
 
-def is_table(layer: Layer) -> bool:
-    return layer.op_type in _TABLES
+def is_table(layer: LayerReport) -> bool:
+    return layer.op_type in WEIGHTED and WEIGHTED[layer.op_type].family == "table"
 
 
-def kernel_counts(layers: Sequence[Layer]) -> KernelCounts:
-    def tally(chosen: list[Layer]) -> tuple[int, int, int]:
+def kernel_counts(layers: Sequence[LayerReport]) -> KernelCounts:
+    def tally(chosen: list[LayerReport]) -> tuple[int, int, int]:
         integer = sum(layer.integer_kernel for layer in chosen)
         unknown = sum(layer.kernel is None and not layer.integer_kernel for layer in chosen)
         return len(chosen), integer, unknown
@@ -55,7 +40,7 @@ def kernel_counts(layers: Sequence[Layer]) -> KernelCounts:
     return KernelCounts(*tally([layer for layer in layers if not is_table(layer)]), *tally(tables))
 
 
-def kernel_lines(layers: Sequence[Layer]) -> list[str]:
+def kernel_lines(layers: Sequence[LayerReport]) -> list[str]:
     n = kernel_counts(layers)
     if layers and n.unknown_layers + n.unknown_tables == len(layers):
         return ["not known on this machine"]
@@ -78,13 +63,14 @@ def kernel_lines(layers: Sequence[Layer]) -> list[str]:
 def precision_line(layers: Sequence[LayerReport]) -> str:
     """The mix of precisions, where it says more than the count of integer kernels does."""
     counts = Counter(layer.precision for layer in layers if not is_table(layer))
-    if set(counts) <= {"int8", "float"} and any(layer.kernel for layer in layers):
+    plain = all(PRECISIONS[name].is_float or PRECISIONS[name].static_bits == 8 for name in counts)
+    if plain and any(layer.kernel for layer in layers):
         return ""
     return ", ".join(f"{n:,} {precision_name(name)}" for name, n in counts.most_common())
 
 
 def precision_name(precision: str) -> str:
-    return _FLOAT_COMPUTE.get(precision, precision)
+    return PRECISIONS[precision].label or precision
 
 
 def layer_groups(layers: Iterable[LayerReport]) -> dict[str, list[Group]]:
@@ -107,9 +93,9 @@ def _fate(layer: LayerReport) -> tuple[str, str] | None:
     why = f" ({layer.reason})" if layer.reason else ""
     if layer.raised:
         return "Raised", f"to {precision_name(layer.precision)}{why}"
-    if layer.precision == "float":
+    if PRECISIONS[layer.precision].is_float:
         return "Float", f"not quantized{why}"
-    if layer.precision == "weights":
+    if PRECISIONS[layer.precision].stores_only:
         return ("Float", f"with 8-bit weights only{why}") if why and not is_table(layer) else None
     if layer.kernel and not layer.integer_kernel:
         return "Float", f"in {layer.precision}, but run here as float {layer.kernel}{why}"

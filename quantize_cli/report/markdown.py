@@ -1,7 +1,5 @@
 """The report for a pull-request comment or a CI job summary."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """The HTML report: one file that needs no network, and no script for anything but convenience."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The HTML report's sections on single layers and tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from quantize_cli.report import charts, words

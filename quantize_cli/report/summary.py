@@ -1,12 +1,11 @@
 """What there is to say about a result, before any format has its way with it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from quantize_cli.calibrate.methods import METHODS
 from quantize_cli.report import words
 from quantize_cli.report.layers import kernel_lines, layer_groups, precision_line
 from quantize_cli.result import DataSummary, OutputQuality, Pruning, Result, Size, Speed, TaskScore
@@ -21,7 +20,6 @@ _VERDICTS: dict[str, tuple[str, Tone]] = {
     "bad_input": ("Bad input", "bad"),
     "fault": ("Failed", "bad"),
 }
-_METHODS = {"kl": "KL", "absmax": "abs-max", "minmax": "min/max", "mse": "MSE", "emd": "EMD"}
 _SHORT_LIST = 4
 
 OVERVIEW_HEADER = ("Model", "Result", "Size", "Smaller", "Speed-up", "SQNR")
@@ -182,7 +180,7 @@ def pruning_rows(pruning: Pruning, verbose: bool) -> Iterator[Row]:
 
 
 def method_name(method: str) -> str:
-    return _METHODS.get(method, method)
+    return (method in METHODS and METHODS[method].label) or method
 
 
 def _threshold_line(result: Result) -> str:

@@ -1,7 +1,5 @@
 """Aligned, optionally coloured lines. Every cell is made printable here."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 

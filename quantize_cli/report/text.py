@@ -1,7 +1,5 @@
 """The summary for a terminal. Warnings and errors are not in it: they go to stderr."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from quantize_cli.report import summary, terminal

@@ -1,7 +1,5 @@
 """Names and figures as people read them, the same in every format."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Sequence
 

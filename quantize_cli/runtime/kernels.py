@@ -5,8 +5,6 @@ A kernel then accounts for a layer if it kept the layer's tag, or if the layer l
 kernel's output and the nearest values that still exist.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,25 +12,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import all_values, attribute, input_at, name_of
-from quantize_cli.graph.store import scratch_path
+from quantize_cli.plan.operators import WEIGHTED
 from quantize_cli.runtime.session import Machine, RunError, Session
+from quantize_cli.support.scratch import ScratchFile
 
-_FAMILIES = {
-    # family: (operators that compute in float, operators that compute in integers)
-    "convolution": (
-        "Conv ConvTranspose FusedConv NhwcConv NhwcFusedConv",
-        "QLinearConv ConvInteger QLinearConvTranspose",
-    ),
-    "product": (
-        "MatMul Gemm FusedMatMul FusedGemm TransposeMatMul MatMulNBits MatMulBnb4 Attention",
-        "QLinearMatMul QGemm MatMulInteger MatMulInteger16 MatMulIntegerToFloat "
-        "DynamicQuantizeMatMul QAttention",
-    ),
-    "recurrent": ("LSTM GRU RNN", "DynamicQuantizeLSTM"),
-    "table": ("Gather EmbedLayerNormalization", "GatherBlockQuantized QEmbedLayerNormalization"),
-}
-_FAMILY_OF = {op: family for family, ops in _FAMILIES.items() for op in " ".join(ops).split()}
-_INTEGER = {op for _, integer in _FAMILIES.values() for op in integer.split()}
 _INT8_COMPUTE = 4
 """The `accuracy_level` at which MatMulNBits quantizes its input instead of restoring weights."""
 _TAG = re.compile(r"<#\d+>")
@@ -69,7 +52,7 @@ def layers_of(model: ir.Model) -> list[ir.Node]:
     return [
         node
         for node in model.graph.all_nodes()
-        if node.op_type in _FAMILY_OF
+        if node.op_type in WEIGHTED
         and node.outputs[0] not in fixed
         and (node.op_type != "Gather" or _is_table(node.inputs[0], fixed))
     ]
@@ -115,13 +98,9 @@ def _tag(model: ir.Model) -> dict[str, str]:
 
 
 def _optimize(model: ir.Model, machine: Machine) -> ir.Model:
-    path = scratch_path(".onnx")
-    try:
-        Session(model, machine, "fused", save_optimized=path)
-        return ir.load(path)
-    finally:
-        path.unlink(missing_ok=True)
-        path.with_name(f"{path.name}.data").unlink(missing_ok=True)
+    graph, data = ScratchFile(".onnx"), ScratchFile(".data")
+    Session(model, machine, "fused", save_optimized=(graph.path, data.path))
+    return ir.load(graph.path)
 
 
 def _trace(tagged: ir.Model, optimized: ir.Model) -> dict[ir.Node, ir.Node]:
@@ -142,14 +121,16 @@ def _trace(tagged: ir.Model, optimized: ir.Model) -> dict[ir.Node, ir.Node]:
 
 
 def _can_run(kernel: ir.Node, layer: ir.Node) -> bool:
-    return _FAMILY_OF.get(kernel.op_type) == _FAMILY_OF[layer.op_type]
+    return kernel.op_type in WEIGHTED and (
+        WEIGHTED[kernel.op_type].family == WEIGHTED[layer.op_type].family
+    )
 
 
 def _results(optimized: ir.Model, tags: set[str]) -> Iterator[tuple[ir.Node, str]]:
     """Each kernel with the first tagged values after it: its own outputs may be new ones."""
     source: dict[ir.Value | None, ir.Node] = {}
     for node in optimized.graph.all_nodes():
-        kernel = node if node.op_type in _FAMILY_OF else source.get(input_at(node, 0))
+        kernel = node if node.op_type in WEIGHTED else source.get(input_at(node, 0))
         if kernel is None:
             continue
         for value in node.outputs:
@@ -171,7 +152,7 @@ def _absorbed(result: ir.Value, boundary: set[ir.Value]) -> Iterator[ir.Node]:
 
 
 def _kernel(node: ir.Node) -> Kernel:
-    integer = node.op_type in _INTEGER
+    integer = WEIGHTED[node.op_type].integer
     if node.op_type == "MatMulNBits":
         integer = attribute(node, "accuracy_level") == _INT8_COMPUTE
     elif node.op_type == "Gather" and node.inputs[0] is not None:

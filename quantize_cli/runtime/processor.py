@@ -1,7 +1,5 @@
 """What this machine's integer kernels are like."""
 
-from __future__ import annotations
-
 import functools
 import platform
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,8 +13,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize_cli.errors import InputError, ToolError
-from quantize_cli.feeds import Feed
 from quantize_cli.graph.store import as_file
+from quantize_cli.numerics.tensors import Feed
+from quantize_cli.support.parallel import MOST_WORKERS
 
 CPU = "CPUExecutionProvider"
 
@@ -62,17 +63,17 @@ class Session:
         machine: Machine,
         optimize: Optimize = "all",
         *,
-        save_optimized: Path | None = None,
+        save_optimized: tuple[Path, Path] | None = None,
     ) -> None:
         options = _session_options(machine, optimize, save_optimized)
-        file = contextlib.nullcontext(model) if isinstance(model, Path) else as_file(model)
-        with file as path:
-            try:
-                self._session = ort.InferenceSession(
-                    str(path), options, [machine.provider], enable_fallback=False
-                )
-            except Exception as error:  # onnxruntime's errors share no narrower base
-                raise RunError(_reason(error).replace(str(path), "the model")) from error
+        file = model if isinstance(model, Path) else as_file(ir.to_proto(model))
+        path = str(file if isinstance(file, Path) else file.path)
+        try:
+            self._session = ort.InferenceSession(
+                path, options, [machine.provider], enable_fallback=False
+            )
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            raise RunError(_reason(error).replace(path, "the model")) from error
         if machine.provider not in self._session.get_providers():
             raise InputError(
                 f"--provider {machine.provider} is installed but did not start. "
@@ -89,7 +90,7 @@ class Session:
 
 
 def _session_options(
-    machine: Machine, optimize: Optimize, save_optimized: Path | None
+    machine: Machine, optimize: Optimize, save_optimized: tuple[Path, Path] | None
 ) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = 4
@@ -104,13 +105,17 @@ def _session_options(
     if optimize == "exact":
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     if save_optimized is not None:
-        options.optimized_model_filepath = str(save_optimized)
-        options.add_session_config_entry(
-            "session.optimized_model_external_initializers_file_name",
-            f"{save_optimized.name}.data",
-        )
+        options.optimized_model_filepath = str(save_optimized[0])
+        data_file = "session.optimized_model_external_initializers_file_name"
+        options.add_session_config_entry(data_file, save_optimized[1].name)
     return options
 
 
 def _reason(error: Exception) -> str:
     return " ".join(str(error).split("] : ", 1)[-1].split())
+
+
+def worker_session(model: ir.Model | Path, machine: Machine, optimize: Optimize = "all") -> Session:
+    """A session for many samples, which side by side use the cores better than one sample can."""
+    threads = math.ceil(machine.threads / MOST_WORKERS)
+    return Session(model, replace(machine, threads=threads), optimize)

@@ -1,7 +1,5 @@
 """Copies of a model whose outputs are its inner tensors, those in subgraphs included."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np

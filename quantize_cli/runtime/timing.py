@@ -1,43 +1,35 @@
 """Interleaved timing, so that a noisy machine slows every model alike."""
 
-from __future__ import annotations
-
 import math
 import time
-from collections.abc import Sequence
+import timeit
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from quantize_cli.feeds import Array, Feed
+from quantize_cli.numerics.tensors import Array
 from quantize_cli.result import Speed
-from quantize_cli.runtime.session import Machine, Session
+from quantize_cli.runtime.session import Machine
 
-_LEAST_ROUNDS = 7
-_MOST_ROUNDS = 200
-_TURN_SECONDS = 0.01
+_LEAST_ROUNDS = 7  # With fewer, even the extremes are barely a 95% interval.
+_MOST_ROUNDS = 200  # More narrow the interval little.
+_TURN_SECONDS = 0.01  # Lets a small model warm the caches, as it would in service.
 
 
-def time_interleaved(sessions: Sequence[Session], feed: Feed, seconds: float) -> Array:
-    """Seconds for one run, as [rounds, sessions]."""
-    first = max(_turn(session, feed, 1) for session in sessions)
-    # Several runs a turn let a small model warm the caches, as it would in service.
-    repeats = math.ceil(_TURN_SECONDS / first)
+def time_interleaved(runs: Sequence[Callable[[], object]], seconds: float) -> Array:
+    """Seconds for each run, as [rounds, runs]."""
+    repeats = math.ceil(_TURN_SECONDS / max(_turn(run, 1) for run in runs))
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while len(rounds) < _LEAST_ROUNDS or (
         len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline
     ):
-        rounds.append([_turn(session, feed, repeats) for session in sessions])
+        rounds.append([_turn(run, repeats) for run in runs])
     return np.array(rounds)
 
 
-def _turn(session: Session, feed: Feed, repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        session.run(feed)
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
+def _turn(run: Callable[[], object], repeats: int) -> float:
+    return float(np.median(timeit.repeat(run, number=1, repeat=repeats)))
 
 
 def speed_of(before: Array, after: Array, machine: Machine) -> Speed:

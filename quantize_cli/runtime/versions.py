@@ -1,7 +1,5 @@
 """Refuses a model whose format is newer than the installed runtime."""
 
-from __future__ import annotations
-
 import functools
 
 import onnx

@@ -1,1 +1,1 @@
-"""The steps of `pipeline`, one a file. Each takes the job and what the last step made."""
+"""The steps of `pipeline`, one a file. They hold the order of the work, and no algorithm."""

@@ -1,70 +1,88 @@
-"""The searches that follow calibration, in order: for accuracy, then for speed."""
+"""The searches that follow calibration: for accuracy, then for speed. `analyze` shares them."""
 
-from __future__ import annotations
-
+import math
 from dataclasses import replace
 
-from quantize_cli.calibrate.collect import Pass
-from quantize_cli.job import Job
-from quantize_cli.plan.types import Choice
-from quantize_cli.refine.exhaustive import refit_in_stages, with_best_method
-from quantize_cli.refine.harm import Harm
-from quantize_cli.refine.rescale import per_token_cost
-from quantize_cli.refine.tune import tuned
-from quantize_cli.stages.baseline import Baseline
-from quantize_cli.stages.calibration import Calibrated
-from quantize_cli.stages.draft import spread
-from quantize_cli.stages.floor import harm_for, held_to_floor, trials_for
-from quantize_cli.verify.measure import typical
+import onnx_ir as ir
 
-_AMPLE_DB = 30.0
-_DB_FOR_TIME = 18
-"""Each 1% of extra time must buy a hundredth of this."""
-_POLISH_SAMPLES = 96
+from quantize_cli.data.sample import Samples
+from quantize_cli.errors import InputError
+from quantize_cli.graph.load import Source
+from quantize_cli.plan.types import all_float
+from quantize_cli.recipe.resolve import Recipe
+from quantize_cli.result import Analysis
+from quantize_cli.search.candidates import Proposal
+from quantize_cli.search.floor import Floor
+from quantize_cli.search.goal import goal_of
+from quantize_cli.search.per_token import with_more_per_token
+from quantize_cli.search.polish import polished
+from quantize_cli.search.ranking import proposed_overrides, ranked_layers
+from quantize_cli.search.sensitivity import sensitivity_of
+from quantize_cli.search.trials import Trials
+from quantize_cli.search.tune import tuned
+from quantize_cli.stages.prepare import Baseline
+from quantize_cli.tasks import task_named
+from quantize_cli.verify.check import data_summary, typical
+from quantize_cli.verify.stand_in import arithmetic_for
+
+_MOST_ANALYZED = 400
+"""Beyond this many, the milder layers are measured in runs, and share their run's figure."""
 
 
-def searched(job: Job, baseline: Baseline, draft: Calibrated) -> Calibrated:
-    options = job.options
-    if _can_measure(job, baseline):
-        if options.effort == "max":
-            draft = _polished(job, baseline, draft)
-        if options.simulate_bits is None or options.min_sqnr is not None:
-            harm = harm_for(job, baseline, draft)
+def searched(
+    proposal: Proposal, baseline: Baseline, source: ir.Model, samples: Samples, recipe: Recipe
+) -> Proposal:
+    effort, strategy, trials = recipe.effort, recipe.strategy, _trials(baseline, samples, recipe)
+    has_data = samples.calibration and not samples.synthetic
+    if effort.searches and has_data and baseline.witness.answer is not None:
+        proposal = polished(proposal, trials, effort.polish_samples, strategy.choose_method)
+        if strategy.hold_floor:
+            sensitivity = sensitivity_of(proposal, trials, effort)
             if baseline.pruned is None:  # Otherwise speed was asked for above all.
-                draft = _with_more_per_token(harm, draft)
-            draft = held_to_floor(job, harm, draft)
-    if options.tune:
-        feed = typical(job.samples.calibration or job.samples.check)
-        draft = replace(draft, choices=tuned(draft.candidates, draft.choices, feed, job.machine))
-    return draft
+                choices = with_more_per_token(sensitivity, proposal.choices)
+                proposal = replace(proposal, choices=choices)
+            goal = goal_of(recipe.gates, sensitivity, samples, source if baseline.pruned else None)
+            proposal = Floor(goal, effort.trials, strategy.size_first).hold(sensitivity, proposal)
+    if strategy.tune:
+        sample = typical(samples.calibration or samples.check)
+        choices = tuned(proposal.candidates, proposal.choices, sample, trials.driver)
+        proposal = replace(proposal, choices=choices, tuned=True)
+    return proposal
 
 
-def _polished(job: Job, baseline: Baseline, draft: Calibrated) -> Calibrated:
-    feeds, candidates = spread(job.samples.calibration, _POLISH_SAMPLES), draft.candidates
-    if len(feeds) < 4:
-        return draft
-    trials = trials_for(job, baseline, feeds[::4])
-    if job.options.method == "auto" and job.options.needs_data:
-        candidates = with_best_method(candidates, draft.choices, trials)
-    others = [feed for index, feed in enumerate(feeds) if index % 4]
-    run = Pass(others, job.machine, "reading inputs", optimize=trials.optimize)
-    refit_in_stages(candidates, draft.choices, run, trials)
-    return replace(draft, candidates=candidates)
+def analyzed(
+    proposal: Proposal, baseline: Baseline, source: Source, samples: Samples, recipe: Recipe
+) -> Analysis:
+    choices = proposal.choices
+    if not samples.calibration:
+        raise InputError("`quantize analyze` measures layers on samples. Give some with --data.")
+    if all_float(choices):
+        raise InputError("it has no weighted layer to quantize, so there is nothing to rank.")
+    sensitivity = sensitivity_of(proposal, _trials(baseline, samples, recipe), recipe.effort)
+    quantized = {name: choice for name, choice in choices.items() if not choice.spec.is_float}
+    groups = sensitivity.by_group(quantized, _MOST_ANALYZED)
+    alone = {name: db + 10 * math.log10(len(g)) for g, db in groups.items() for name in g}
+    goal = goal_of(recipe.gates, sensitivity, samples, source.model if baseline.pruned else None)
+    floor = Floor(goal, recipe.effort.trials, recipe.strategy.size_first)
+    final = (
+        choices if goal.is_met(sensitivity, choices) else floor.raised(sensitivity, choices, groups)
+    )
+    return Analysis(
+        source.label,
+        data_summary(samples),
+        sensitivity.together_db(choices),
+        recipe.gates.floor_db,
+        tuple(ranked_layers(sensitivity, alone)),
+        proposed_overrides(proposal.candidates.draft.overrides, final, alone),
+        notes=proposal.notes,
+        warnings=proposal.warnings,
+    )
 
 
-def _can_measure(job: Job, baseline: Baseline) -> bool:
-    has_data = bool(job.samples.calibration) and not job.samples.synthetic
-    return job.options.effort != "fast" and has_data and baseline.outputs is not None
-
-
-def _with_more_per_token(harm: Harm, draft: Calibrated) -> Calibrated:
-    """A layer's own error does not show how much the model amplifies it; one trial does."""
-    layers, work = draft.candidates.layers, draft.candidates.work
-    free = [n for n in layers if n in draft.per_token_helps and not draft.choices[n].pinned]
-    more = {**draft.choices, **dict.fromkeys(free, Choice("per-token"))}
-    extra = sum(work[name] * per_token_cost(layers[name]) for name in free)
-    needed_db = max(1.0, _DB_FOR_TIME * extra / (sum(work.values()) + 1))
-    before = harm.together_db(draft.choices)
-    if before < _AMPLE_DB and harm.together_db(more) > before + needed_db:
-        return replace(draft, choices=more)
-    return draft
+def _trials(baseline: Baseline, samples: Samples, recipe: Recipe) -> Trials:
+    driver, decisions = (
+        baseline.witness.driver,
+        baseline.pruned.decisions if baseline.pruned else (),
+    )
+    arithmetic, task = arithmetic_for(recipe.format, driver.machine), task_named(recipe.task)
+    return Trials(baseline.model, samples.calibration, driver, task, arithmetic, decisions)

@@ -1,13 +1,13 @@
 """The limits that a user sets on a result. One that cannot be measured is an error, not a pass."""
 
-from __future__ import annotations
-
 import dataclasses
 
+from quantize_cli.data.sample import Samples
 from quantize_cli.errors import InputError
-from quantize_cli.job import Job
-from quantize_cli.options import Options
+from quantize_cli.recipe.options import Gates
+from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.result import Gate, Result
+from quantize_cli.runtime.session import Machine
 from quantize_cli.verify.stand_in import is_target
 
 _NO_REAL_DATA = (
@@ -24,31 +24,31 @@ _NO_SPEED = (
 )
 
 
-def check_measurable(job: Job) -> None:
-    """Refuse, before any work, a gate or a search that this job will have no figure for."""
-    options = job.options
-    if options.min_sqnr is not None and job.samples.synthetic:
+def check_measurable(recipe: Recipe, samples: Samples, machine: Machine) -> None:
+    """Refuse, before any work, a gate or a search that will have no figure."""
+    gates, target = recipe.gates, recipe.format.target
+    if gates.min_sqnr is not None and samples.synthetic:
         raise InputError(_NO_REAL_DATA)
-    if options.max_drop is not None and job.samples.metric is None:
+    if gates.max_drop is not None and samples.metric is None:
         raise InputError(_NO_TASK_SCORE)
-    if options.min_speedup is not None and not is_target(options, job.machine):
-        raise InputError(_NO_SPEED.format(target=options.target))
-    if options.tune and not is_target(options, job.machine):
+    if gates.min_speedup is not None and not is_target(target, machine):
+        raise InputError(_NO_SPEED.format(target=target.name))
+    if recipe.strategy.tune and not is_target(target, machine):
         raise InputError(
-            f"--tune times the model here, which says nothing about --target {options.target}. "
+            f"--tune times the model here, which says nothing about --target {target.name}. "
             "Run it on that kind of machine, or leave it out."
         )
 
 
-def apply_gates(result: Result, options: Options) -> Result:
+def apply_gates(result: Result, limits: Gates) -> Result:
     """The result with its gates. After a miss its status is "gate_missed" and it has no output."""
     if result.status != "ok":
         return result
     checks = (
-        (options.min_sqnr, _sqnr_gate),
-        (options.max_drop, _drop_gate),
-        (options.min_speedup, _speed_gate),
-        (options.max_size, _size_gate),
+        (limits.min_sqnr, _sqnr_gate),
+        (limits.max_drop, _drop_gate),
+        (limits.min_speedup, _speed_gate),
+        (limits.max_size, _size_gate),
     )
     gates = tuple(check(result, limit) for limit, check in checks if limit is not None)
     if all(gate.passed for gate in gates):

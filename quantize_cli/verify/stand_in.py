@@ -1,39 +1,39 @@
 """How far this machine can stand in for the target."""
 
-from __future__ import annotations
-
-from quantize_cli.options import Options
-from quantize_cli.plan.targets import TARGETS, format_of
+from quantize_cli.plan.costs import AVX2, UNMEASURED, CostModel
+from quantize_cli.plan.targets import Format, Target
 from quantize_cli.runtime.processor import kernels_saturate, processor_kind
 from quantize_cli.runtime.session import CPU, Machine, Optimize
 
 
-def is_target(options: Options, machine: Machine) -> bool:
+def is_target(target: Target, machine: Machine) -> bool:
     """Whether a speed measured here is the target's."""
-    target = TARGETS[options.target]
     if target.provider is not None:
         return machine.provider == target.provider
     if machine.provider != CPU:
-        return target.name == "cpu"
+        return target.is_portable
     return processor_kind() in target.processors
 
 
-def arithmetic_for(options: Options, machine: Machine) -> Optimize:
+def costs_on(machine: Machine) -> CostModel:
+    return AVX2 if machine.provider == CPU and processor_kind() == "x86" else UNMEASURED
+
+
+def arithmetic_for(fmt: Format, machine: Machine) -> Optimize:
     """Real integer kernels wherever they give the target's numbers, and otherwise exact ones."""
-    target = TARGETS[options.target]
     if machine.provider != CPU:
         return "all"
-    if target.provider is not None:
+    if fmt.target.provider is not None:
         return "exact"
-    overflows = kernels_saturate() and not target.pair_safe
-    return "exact" if overflows and format_of(options) in ("int8", "dynamic") else "all"
+    overflows = kernels_saturate() and not fmt.target.pair_safe
+    return "exact" if overflows and fmt.precision.multiplies_bytes else "all"
 
 
-def stand_in_notes(options: Options, machine: Machine) -> list[str]:
-    target, notes = TARGETS[options.target], []
-    if not is_target(options, machine):
+def stand_in_notes(fmt: Format, machine: Machine) -> list[str]:
+    target, notes = fmt.target, []
+    if not is_target(target, machine):
         notes.append(f"Speed was not measured: a time here says nothing of one on {target.name}.")
-    if arithmetic_for(options, machine) == "exact":
+    if arithmetic_for(fmt, machine) == "exact":
         why = "this is not its runtime" if target.provider else "this CPU's kernels would saturate"
         notes.append(f"Accuracy for {target.name} was checked in exact arithmetic, since {why}.")
     return notes

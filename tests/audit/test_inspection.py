@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
-from quantize_cli.audit import inspect_model
-from quantize_cli.report import inspection_json, inspection_text
+from quantize_cli.audit.inspection import inspect_model
+from quantize_cli.report.inspection import inspection_json, inspection_text
 from quantize_cli.runtime.session import Machine
-from quantize_cli.source import load_model
+from quantize_cli.stages.load import load_model
 from tests.audit.graphs import build_proto, codes, floats
 from tests.report.results import AWKWARD
 from tests.report.schema import validate

@@ -4,6 +4,7 @@ import pytest
 
 from quantize_cli.audit.checks import Subject
 from quantize_cli.audit.rules import RULES, broken_rules, violations
+from quantize_cli.plan.targets import TARGETS
 from tests.audit.graphs import build, codes, floats
 
 IMAGES = "(float[1, 4, 8, 8] x) => (float[1, 4, 8, 8] y)"
@@ -50,7 +51,7 @@ def broken(target, body, signature=IMAGES, **arrays):
     for node in reversed(model.graph):
         if not any(value.uses() or value.is_graph_output() for value in node.outputs):
             model.graph.remove(node, safe=True)
-    return {found.rule: found.names for found in broken_rules(Subject(model), target)}
+    return {found.rule: found.names for found in broken_rules(Subject(model, TARGETS[target]))}
 
 
 RESIDUAL = f"{conv(bias='bd')} r = Relu(c) {pair('r', 'rd')} t = Add(rd, xd) {pair('t', 'y')}"
@@ -178,10 +179,10 @@ def test_a_rule_names_what_breaks_it(rule, target, body, signature, offenders):
 
 
 def test_every_rule_has_a_graph_that_breaks_it():
-    for rule in RULES:
-        assert any(case[0] == rule.name and case[1] in rule.targets.split() for case in BROKEN), (
-            rule
-        )
+    for key, rule in RULES.items():
+        targets = [name for name, target in TARGETS.items() if key in target.rules.split()]
+        name = rule.reported_as or key
+        assert any(case[0] == name and case[1] in targets for case in BROKEN), rule
 
 
 @pytest.mark.parametrize("target", ["cpu", "vnni", "arm", "openvino", "tensorrt", "qnn"])

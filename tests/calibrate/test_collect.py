@@ -3,7 +3,8 @@ import onnx.parser
 import onnx_ir as ir
 import pytest
 
-from quantize_cli.calibrate.collect import Pass, collect
+from quantize_cli.calibrate.collect import collect
+from quantize_cli.drivers.tapping import Pass
 from quantize_cli.runtime.session import Machine
 from tests.models.networks import net
 

@@ -12,7 +12,7 @@ from quantize_cli.calibrate.distribution import Distribution
 from quantize_cli.calibrate.divergence import divergences
 from quantize_cli.calibrate.kl import even_bounds, kl_curve
 from quantize_cli.calibrate.kl_ports import mxnet_search, paddle_search
-from quantize_cli.calibrate.methods import choose_range
+from quantize_cli.calibrate.thresholds import choose_range
 from quantize_cli.numerics.affine import Grid
 from tests.calibrate.summaries import summarise, tensor, true_sqnr
 

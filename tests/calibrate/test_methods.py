@@ -1,11 +1,9 @@
-from typing import get_args
-
 import numpy as np
 import pytest
 
-from quantize_cli.calibrate.methods import choose_range, describe, range_sqnr
+from quantize_cli.calibrate.methods import METHODS
+from quantize_cli.calibrate.thresholds import choose_range, describe, range_sqnr
 from quantize_cli.numerics.affine import Grid
-from quantize_cli.options import Method
 from tests.calibrate.summaries import quantized, summarise, tensor, true_sqnr
 
 KINDS = ["normal", "laplace", "relu", "relu6", "gelu", "negative", "softmax", "peaks"]
@@ -99,7 +97,7 @@ def test_a_lopsided_tensor_spends_no_levels_beyond_its_extremes(method):
     assert values.min() <= low < 0 < 3 < high <= values.max()
 
 
-@pytest.mark.parametrize("method", get_args(Method))
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.filterwarnings("error")
 def test_every_method_gives_a_usable_range_for_odd_tensors(method):
     odd = [[], [np.nan], [0, 0], [3], [-2, -2], [0, 1], [1e-45, -1e-44], [1e29, -1e-40, np.inf]]

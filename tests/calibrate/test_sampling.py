@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from quantize_cli.calibrate import sampling
-from quantize_cli.calibrate.methods import choose_range, range_sqnr
 from quantize_cli.calibrate.statistics import SIDE, Statistics
+from quantize_cli.calibrate.thresholds import choose_range, range_sqnr
 from quantize_cli.numerics.affine import Grid
 from tests.calibrate.summaries import summarise, tensor
 
@@ -51,7 +51,7 @@ def test_a_rare_peak_that_repeats_is_counted_exactly():
 @pytest.mark.parametrize("channels", [3, 49, 64, 768])
 def test_every_channel_gets_its_share_of_the_sample(channels):
     values = np.tile(np.arange(1, channels + 1, dtype=np.float32), 4096 * 196 // channels)
-    shares = np.bincount(sampling.sample_of(values).bulk.astype(int), minlength=channels + 1)[1:]
+    shares = np.bincount(sampling.sketch_of(values).bulk.astype(int), minlength=channels + 1)[1:]
     assert shares.max() - shares.min() <= 1
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from quantize_cli.calibrate.stats_file import Calibration, load, merge, reuse_or_collect, save
+from quantize_cli.data.sample import Samples
 from quantize_cli.errors import InputError
-from quantize_cli.feeds import Samples
 from tests.calibrate.summaries import assert_same, summarise
 
 STORED = Path(__file__).parents[1] / "formats" / "statistics-v1.stats"
@@ -32,7 +32,9 @@ def run(paths, ids="abc", key="model", tensors=("x", "y"), check="z"):
         passes.append(ids)
         return dict(calibration(ids, key, tensors).tensors)
 
-    found, notes = reuse_or_collect(paths, key, samples, tensors, collect)
+    found, notes = reuse_or_collect(
+        paths, key, samples.calibration_ids, samples.check_ids, tensors, collect
+    )
     return found, " ".join(notes), bool(passes)
 
 
@@ -128,10 +130,9 @@ def test_a_newer_format_asks_for_an_upgrade(path):
 
 
 def test_a_path_that_cannot_be_written_is_refused_before_the_pass(tmp_path):
-    samples = Samples((), (), True, ("a",), (), "")
     for path in tmp_path, tmp_path / "no" / "such.stats":
         with pytest.raises(InputError):
-            reuse_or_collect([path], "model", samples, [], lambda: pytest.fail("calibrated"))
+            reuse_or_collect([path], "model", ("a",), (), [], lambda: pytest.fail("calibrated"))
 
 
 def test_parts_merge_into_what_one_run_gives(tmp_path):

@@ -8,8 +8,8 @@ from click.shell_completion import ShellComplete
 from quantize_cli import __version__
 from quantize_cli.cli.commands import ROOT, SUBCOMMANDS
 from quantize_cli.cli.flags import FLAGS, GROUPS
-from quantize_cli.options import Options
-from quantize_cli.settings import flag_name
+from quantize_cli.recipe.keywords import flag_name
+from quantize_cli.recipe.options import Options
 
 DOCS = Path(__file__).parents[2] / "docs"
 

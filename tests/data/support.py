@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from quantize_cli.data import load_samples
-from quantize_cli.feeds import TensorSpec
-from quantize_cli.options import Options
+from quantize_cli.data.load import load_samples
+from quantize_cli.numerics.tensors import TensorSpec
+from quantize_cli.recipe.options import Options
+from quantize_cli.recipe.resolve import resolve
 
 
 def spec(name, *shape, dtype="float32"):
@@ -15,7 +16,7 @@ ROW = (spec("x", "batch", 3),)
 
 
 def load(data, inputs=ROW, *, eval_data=None, model=None, outputs=(), **options):
-    return load_samples(data, eval_data, inputs, Options(**options), model, outputs)
+    return load_samples(data, eval_data, inputs, resolve(Options(**options)).data, model, outputs)
 
 
 def numbered(count, start=0):

@@ -7,7 +7,7 @@ import numpy as np
 from quantize_cli.graph.prepare import prepare
 from quantize_cli.graph.save import staged
 from quantize_cli.runtime.session import Machine, Session
-from quantize_cli.source import load_model
+from quantize_cli.stages.load import load_model
 from tests.models.traps import Net
 
 

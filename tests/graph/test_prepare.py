@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from quantize_cli.graph.edit import all_values, values_by_name
 from quantize_cli.graph.prepare import prepare
 from quantize_cli.graph.save import staged
-from quantize_cli.source import load_model
+from quantize_cli.stages.load import load_model
 from tests.graph.support import assert_same, net, only, op_counts, ops, prepared, run
 from tests.models import more_traps, traps
 from tests.models.more_traps import branch, more_outputs

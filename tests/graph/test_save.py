@@ -9,8 +9,8 @@ import pytest
 from quantize_cli.errors import InputError, ToolError
 from quantize_cli.graph import save
 from quantize_cli.graph.prepare import prepare
-from quantize_cli.graph.save import check_output, staged
-from quantize_cli.source import load_model
+from quantize_cli.graph.save import staged
+from quantize_cli.stages.load import load_model
 from tests.graph.support import assert_same, net, run
 from tests.models import more_traps, traps
 from tests.models.traps import ROWS
@@ -129,20 +129,3 @@ def test_an_invalid_result_is_a_fault_even_when_the_source_upset_the_checker(out
     with pytest.raises(ToolError, match="unheard_of"):
         write(model, output)
     assert contents(output.parent) == {"out.onnx": b"earlier"}
-
-
-@pytest.mark.parametrize("name", ["model.onnx", "soft.onnx", "hard.onnx", "weights.bin"])
-def test_an_output_that_would_destroy_the_input_is_refused(tmp_path, name):
-    source = tmp_path / "model.onnx"
-    proto = traps.CASES["plain_cnn"]()[0]
-    onnx.save(proto, source, save_as_external_data=True, location="weights.bin")
-    (tmp_path / "soft.onnx").symlink_to(source)
-    (tmp_path / "hard.onnx").hardlink_to(source)
-    with pytest.raises(InputError, match="Choose another output"):
-        check_output(tmp_path / name, source)
-    check_output(tmp_path / "new.onnx", source)
-
-
-def test_an_output_that_is_a_folder_is_refused(tmp_path):
-    with pytest.raises(InputError, match="is a folder"):
-        check_output(tmp_path, None)

@@ -4,8 +4,6 @@ import onnx.parser
 import onnx_ir as ir
 import pytest
 
-from quantize_cli.numerics.feedback import round_with_feedback
-from quantize_cli.numerics.rounding import round_for_rows
 from quantize_cli.numerics.weights import (
     PAIR_LIMIT,
     WeightFormat,
@@ -15,6 +13,8 @@ from quantize_cli.numerics.weights import (
     summed_pairs,
 )
 from quantize_cli.plan.layers import Weight
+from quantize_cli.rounding.bias_correction import round_for_rows
+from quantize_cli.rounding.gptq import round_with_feedback
 from quantize_cli.runtime.processor import kernels_saturate
 from tests.harness import outputs_of
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from quantize_cli.graph.edit import input_specs
 from quantize_cli.graph.prepare import prepare
 from quantize_cli.runtime.session import Machine, Session
-from quantize_cli.source import load_model
+from quantize_cli.stages.load import load_model
 
 MACHINE = Machine()
 EXPORTS = Path(__file__).parent / "exports"

@@ -7,9 +7,8 @@ import pytest
 
 from quantize_cli.errors import InputError
 from quantize_cli.graph.prepare import prepare
-from quantize_cli.options import Options
-from quantize_cli.prune import prune_tokens
-from quantize_cli.prune.tokens import default_layers
+from quantize_cli.prune.tokens import default_layers, prune_tokens
+from quantize_cli.recipe.keywords import make_options
 from tests.prune.encoders import (
     AVERAGERS,
     CLASSIFIERS,
@@ -37,7 +36,7 @@ def merge(request):
 
 def prune(model, share=0.6, lengths=(9,), **options):
     named = {f"prune_{name}": value for name, value in options.items()}
-    options = Options(prune_tokens=share, **named)
+    options = make_options({"prune_tokens": share, **named})
     return prune_tokens(model, options, feed_for(model, lengths), MACHINE)
 
 
@@ -146,7 +145,7 @@ def test_the_attention_operator_is_pruned_like_the_operators_it_stands_for(merge
 
 @pytest.fixture
 def full_count(monkeypatch):
-    monkeypatch.setattr("quantize_cli.prune.merging.ATTENTION_POWER", 1)
+    monkeypatch.setattr("quantize_cli.prune.tome.ATTENTION_POWER", 1)
 
 
 @pytest.mark.parametrize("head", HEAD)
@@ -230,5 +229,5 @@ def test_layers_that_the_model_lacks_are_refused(layers):
 
 @pytest.mark.parametrize("share", [0, 1.5, float("nan")])
 def test_a_share_out_of_range_is_refused(share):
-    with pytest.raises(InputError, match="above 0 and at most 1"):
+    with pytest.raises(InputError, match="above 0 and up to 1"):
         prune(encoder(), share)

@@ -6,8 +6,8 @@ from quantize_cli.result import (
     Analysis,
     DataSummary,
     Gate,
-    LayerHarm,
     LayerReport,
+    LayerSensitivity,
     OutputQuality,
     Pruning,
     Result,
@@ -36,9 +36,9 @@ ANALYSIS = Analysis(
     sqnr_db=12.0,
     floor_db=20.0,
     layers=(
-        LayerHarm("head", "Gemm", 13.0, 18.0, 0.01),
-        LayerHarm("stem", "Conv", 19.0, 31.0, 0.04),
-        LayerHarm("body", "Conv", 31.0, 200.0, 0.95),
+        LayerSensitivity("head", "Gemm", 13.0, 18.0, 0.01),
+        LayerSensitivity("stem", "Conv", 19.0, 31.0, 0.04),
+        LayerSensitivity("body", "Conv", 31.0, 200.0, 0.95),
     ),
     overrides="",
 )

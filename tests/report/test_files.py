@@ -1,7 +1,7 @@
 import pytest
 
 from quantize_cli.errors import InputError
-from quantize_cli.report import check_report_path, write_report
+from quantize_cli.report.files import check_report_path, write_report
 from tests.report.results import result
 
 

@@ -4,7 +4,8 @@ import jsonschema
 import numpy as np
 import pytest
 
-from quantize_cli.report import analysis_json, render_json
+from quantize_cli.report.analysis import analysis_json
+from quantize_cli.report.as_json import render_json
 from quantize_cli.result import Size, TaskScore
 from tests.report.results import (
     ANALYSIS,

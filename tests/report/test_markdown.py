@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from quantize_cli.report import render_markdown
+from quantize_cli.report.markdown import render_markdown
 from tests.report.results import awkward_result, failure, full_result, result
 
 

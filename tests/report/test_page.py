@@ -8,7 +8,8 @@ import subprocess
 
 import pytest
 
-from quantize_cli.report import printable, render_html
+from quantize_cli.report.page import render_html
+from quantize_cli.report.words import printable
 from tests.report.results import (
     AWKWARD,
     awkward_result,

@@ -5,8 +5,11 @@ import sys
 
 import pytest
 
-from quantize_cli.report import analysis_text, printable, render_text, words
-from quantize_cli.result import Gate, LayerHarm, OutputQuality, Size, Speed
+from quantize_cli.report import words
+from quantize_cli.report.analysis import analysis_text
+from quantize_cli.report.text import render_text
+from quantize_cli.report.words import printable
+from quantize_cli.result import Gate, LayerSensitivity, OutputQuality, Size, Speed
 from tests.report.results import (
     ANALYSIS,
     DATA,
@@ -144,7 +147,7 @@ def test_importing_the_reports_loads_nothing_heavy():
 
 
 def test_a_long_analysis_is_cut_unless_verbose():
-    harmless = tuple(LayerHarm(f"layer{i}", "Conv", 50, 50, 0) for i in range(100))
+    harmless = tuple(LayerSensitivity(f"layer{i}", "Conv", 50, 50, 0) for i in range(100))
     analysis = dataclasses.replace(ANALYSIS, layers=ANALYSIS.layers + harmless)
     assert "and 83 more" in analysis_text(analysis)
     assert "layer99" in analysis_text(analysis, verbose=True)

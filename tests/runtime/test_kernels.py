@@ -2,9 +2,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from quantize_cli.graph.store import scratch_path
 from quantize_cli.runtime.kernels import Kernel, kernels_of
 from quantize_cli.runtime.session import Machine, RunError
+from quantize_cli.support.scratch import ScratchFile
 from tests.audit.graphs import build, codes, floats
 
 MATRICES = "(float[4, 32] x) => (float[4, 32] y)"
@@ -117,10 +117,10 @@ def test_a_layer_that_the_runtime_merges_away_is_left_out():
 
 def test_the_model_and_the_scratch_folder_are_left_as_they_were():
     model = build(MATRICES, "[fc] y = MatMul(x, w)", w=floats(32, 32))
-    folder = scratch_path("").parent
-    before = ir.to_proto(model), set(folder.glob("*.onnx*"))
+    folder = ScratchFile("").path.parent
+    before = ir.to_proto(model), set(folder.glob("*.[od]*"))
     kernels_of(model, Machine())
-    assert (ir.to_proto(model), set(folder.glob("*.onnx*"))) == before
+    assert (ir.to_proto(model), set(folder.glob("*.[od]*"))) == before
 
 
 def test_a_refusal_by_the_runtime_names_the_model_s_own_node():

@@ -11,11 +11,11 @@ def test_sessions_take_turns():
     calls = []
 
     class Recorder:
-        def run(self, feed):
+        def __call__(self):
             calls.append(self)
 
     first, second = Recorder(), Recorder()
-    times = time_interleaved([first, second], {}, seconds=0)
+    times = time_interleaved([first, second], seconds=0)
     changes = sum(a is not b for a, b in itertools.pairwise(calls))
     assert times.shape[1] == 2
     assert changes >= 2 * len(times) >= 14

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from quantize_cli.errors import InputError
-from quantize_cli.options import Options
+from quantize_cli.recipe.options import Gates
 from quantize_cli.result import DataSummary, OutputQuality, Result, Size, Speed, TaskScore
 from quantize_cli.verify.gates import apply_gates
 
@@ -21,7 +21,7 @@ MEASURED = Result(
 
 
 def test_limits_that_are_met_exactly_pass():
-    options = Options(min_sqnr=22.5, max_drop=1, min_speedup=1.5, max_size=1000)
+    options = Gates(min_sqnr=22.5, max_drop=1, min_speedup=1.5, max_size=1000)
     result = apply_gates(MEASURED, options)
     assert (result.status, result.output) == ("ok", "m.int8.onnx")
     assert [gate.passed for gate in result.gates] == [True] * 4
@@ -30,10 +30,10 @@ def test_limits_that_are_met_exactly_pass():
 @pytest.mark.parametrize(
     ("options", "name", "margin"),
     [
-        (Options(min_sqnr=25), "min-sqnr", "'scores' has 22.5 dB, 2.5 dB below"),
-        (Options(max_drop=0.25), "max-drop", "0.75 points over"),
-        (Options(min_speedup=1.7), "min-speedup", "1.40x to 1.60x), 0.20x below"),
-        (Options(max_size=999), "max-size", "1 over"),
+        (Gates(min_sqnr=25), "min-sqnr", "'scores' has 22.5 dB, 2.5 dB below"),
+        (Gates(max_drop=0.25), "max-drop", "0.75 points over"),
+        (Gates(min_speedup=1.7), "min-speedup", "1.40x to 1.60x), 0.20x below"),
+        (Gates(max_size=999), "max-size", "1 over"),
     ],
 )
 def test_a_miss_says_by_how_much_and_has_no_output(options, name, margin):
@@ -45,7 +45,7 @@ def test_a_miss_says_by_how_much_and_has_no_output(options, name, margin):
 
 
 def test_a_speed_within_the_noise_of_its_limit_passes_and_says_so():
-    (gate,) = apply_gates(MEASURED, Options(min_speedup=1.55)).gates
+    (gate,) = apply_gates(MEASURED, Gates(min_speedup=1.55)).gates
     assert gate.passed
     assert "noise" in gate.message
 
@@ -53,17 +53,17 @@ def test_a_speed_within_the_noise_of_its_limit_passes_and_says_so():
 def test_a_figure_that_is_not_a_number_misses():
     outputs = (*MEASURED.outputs, OutputQuality("broken", math.nan, "all", math.nan))
     result = dataclasses.replace(MEASURED, outputs=outputs, task=TaskScore("t", 1, math.nan, 9))
-    gates = apply_gates(result, Options(min_sqnr=1, max_drop=50)).gates
+    gates = apply_gates(result, Gates(min_sqnr=1, max_drop=50)).gates
     assert [gate.passed for gate in gates] == [False, False]
 
 
 @pytest.mark.parametrize(
     ("missing", "options"),
     [
-        ({"outputs": ()}, Options(min_sqnr=1)),
-        ({"data": dataclasses.replace(MEASURED.data, synthetic=True)}, Options(min_sqnr=1)),
-        ({"task": None}, Options(max_drop=0)),
-        ({"speed": None}, Options(min_speedup=1)),
+        ({"outputs": ()}, Gates(min_sqnr=1)),
+        ({"data": dataclasses.replace(MEASURED.data, synthetic=True)}, Gates(min_sqnr=1)),
+        ({"task": None}, Gates(max_drop=0)),
+        ({"speed": None}, Gates(min_speedup=1)),
     ],
 )
 def test_a_gate_with_no_figure_is_an_error(missing, options):

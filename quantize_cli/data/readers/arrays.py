@@ -1,15 +1,13 @@
 """NumPy files: one sample each, or many stacked."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantize_cli.data.sample import Context, Sample, chain
-from quantize_cli.data.stacks import UNNAMED, Arrays, split
-from quantize_cli.data.stored import open_npy, open_npz
-
-SUFFIXES = (".npy", ".npz")
+from quantize_cli.data.formats.npy import open_npy, open_npz
+from quantize_cli.data.readers import Reader
+from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.shaping.stacks import UNNAMED, Arrays, split
+from quantize_cli.support.lazy import chain
 
 
 def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
@@ -19,3 +17,6 @@ def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
 
 def _open(path: Path) -> Arrays:
     return open_npz(path) if path.suffix.lower() == ".npz" else {UNNAMED: open_npy(path)}
+
+
+READER = Reader("array", (".npy", ".npz"), read)

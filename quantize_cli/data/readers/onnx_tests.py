@@ -1,7 +1,5 @@
 """ONNX's own test layout: test_data_set_*/input_*.pb, one sample a folder."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,13 +8,13 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from quantize_cli.data.conform import conform, show_inputs
-from quantize_cli.data.files import MAX_SAMPLE_BYTES, read_limited, reading
-from quantize_cli.data.sample import Context, Lazy, Sample
+from quantize_cli.data.readers import Reader
+from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.shaping.conform import conform, show_inputs
 from quantize_cli.errors import InputError
-from quantize_cli.feeds import Array, Feed, TensorSpec
-
-SUFFIXES = (".pb",)
+from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
+from quantize_cli.support.files import MAX_SAMPLE_BYTES, read_limited, reading
+from quantize_cli.support.lazy import Lazy
 
 
 def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
@@ -58,3 +56,6 @@ def _tensor(path: Path) -> tuple[str, Array]:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             raise ValueError("its values are in another file")
         return tensor.name, onnx.numpy_helper.to_array(tensor)
+
+
+READER = Reader("ONNX test", (".pb",), read)

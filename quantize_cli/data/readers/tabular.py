@@ -1,21 +1,25 @@
 """Tables of numbers: one sample a row."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from quantize_cli.data.conform import conform, fixed_size, show_inputs
-from quantize_cli.data.numbers import decimal_mark, is_number, parse_number
-from quantize_cli.data.sample import Context, Lazy, Sample, chain
-from quantize_cli.data.tables import INDEX_COLUMNS, LABEL_COLUMNS, Table, column_key, read_table
+from quantize_cli.data.formats.numbers import decimal_mark, is_number, parse_number
+from quantize_cli.data.formats.tables import (
+    INDEX_COLUMNS,
+    LABEL_COLUMNS,
+    Table,
+    column_key,
+    read_table,
+)
+from quantize_cli.data.readers import Reader
+from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.shaping.conform import conform, fixed_size, show_inputs
 from quantize_cli.errors import InputError
-from quantize_cli.feeds import Array, Feed, TensorSpec
-
-SUFFIXES = (".csv", ".tsv")
+from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
+from quantize_cli.support.lazy import Lazy, chain
 
 
 def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
@@ -125,3 +129,6 @@ def _values(table: Table, columns: Sequence[int], spec: TensorSpec, mark: str) -
             )
         values[index] = numbers
     return values
+
+
+READER = Reader("table", (".csv", ".tsv"), read)

@@ -1,32 +1,31 @@
 """Text files, through a tokenizer.json."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from quantize_cli.data.conform import conform, fixed_batch, fixed_size, show_inputs
-from quantize_cli.data.files import reading
-from quantize_cli.data.passages import Passage, read_passages
-from quantize_cli.data.sample import Context, Lazy, Sample, chain
+from quantize_cli.data.formats.passages import Passage, read_passages
+from quantize_cli.data.preprocess.token_inputs import fill, role_of, token_roles
+from quantize_cli.data.preprocess.tokenizer import Tokenizer
+from quantize_cli.data.readers import Reader
+from quantize_cli.data.sample import Context, Sample
 from quantize_cli.data.selection import HOLD_OUT_FROM
-from quantize_cli.data.token_inputs import fill, role_of, token_roles
-from quantize_cli.data.tokenizer import Tokenizer
+from quantize_cli.data.shaping.conform import conform, fixed_batch, fixed_size, show_inputs
 from quantize_cli.errors import InputError
-from quantize_cli.feeds import Feed, TensorSpec
+from quantize_cli.numerics.tensors import Feed, TensorSpec
+from quantize_cli.support.files import reading
+from quantize_cli.support.lazy import Lazy, chain
 
-SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
-LONGEST = 512
-WINDOW = 128
+LONGEST = 512  # BERT's limit. Longer texts cost time and change few ranges.
+WINDOW = 128  # Shorter runs give more samples, with less context each.
 
 _BLOCK_CHARACTERS = 1 << 16
-_MAX_BLOCKS = 128
+_MAX_BLOCKS = 128  # More reads a long text more fully, and takes longer to tokenize.
 
 
-def suits(context: Context) -> bool:
+def _takes_text(context: Context) -> bool:
     """Whether the model takes text, which decides how a CSV file is read."""
     roles = set(map(role_of, context.inputs))
     has_tokenizer = bool(context.options.tokenizer or context.beside_model("tokenizer.json"))
@@ -182,3 +181,6 @@ def _strings(path: Path, context: Context) -> Sequence[Sample]:
         return Sample(where, lambda: conform(arrays, [spec], where), file=path, cells=cells)
 
     return Lazy(len(passages), sample)
+
+
+READER = Reader("text", (".txt", ".csv", ".tsv", ".jsonl"), read, only_for=_takes_text)

@@ -1,7 +1,5 @@
 """Finishes the conversions that onnx's converter gets wrong, or makes slow."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

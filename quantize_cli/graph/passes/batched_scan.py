@@ -1,7 +1,5 @@
 """Moves a model with a Scan from opset 8 to 9, where onnx's converter loses the batch axis."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

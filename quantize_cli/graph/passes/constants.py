@@ -1,13 +1,11 @@
 """Turns Constant nodes into initializers."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import attribute, is_op
 from quantize_cli.graph.rewrite import become_constants
 from quantize_cli.graph.store import stash
+from quantize_cli.numerics.tensors import Array
 
 
 def lift_constants(model: ir.Model) -> None:

@@ -1,7 +1,5 @@
 """Keeps one copy of large initializers that are identical."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
@@ -10,7 +8,7 @@ import onnx_ir as ir
 from quantize_cli.graph.edit import name_of
 from quantize_cli.graph.store import StoredTensor, fingerprint
 
-_GLANCE_BYTES = 1024
+_GLANCE_BYTES = 1024  # Tells most weights apart without reading them whole.
 
 
 def merge_duplicates(model: ir.Model) -> None:

@@ -3,15 +3,13 @@
 Quantization scales need float32's range, and the CPU has integer kernels for no other type.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import Builder, all_values, is_op
 from quantize_cli.graph.passes.interface import hand_over_output
 from quantize_cli.graph.rewrite import assign
+from quantize_cli.numerics.tensors import Array
 
 _FLOAT = ir.DataType.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import (
     Builder,
     attribute,
@@ -22,6 +21,7 @@ from quantize_cli.graph.edit import (
     sole_reader,
 )
 from quantize_cli.graph.rewrite import (
+    constant_operand,
     float_constant,
     follow_with,
     is_shared,
@@ -31,10 +31,11 @@ from quantize_cli.graph.rewrite import (
     set_constant,
 )
 from quantize_cli.numerics.masks import CONSTANT_MASK
+from quantize_cli.numerics.tensors import Array
 
 
 @dataclass(frozen=True)
-class _Channels:
+class _ChannelAxis:
     """Where a layer's output has its channels. The axis counts from the end."""
 
     count: int
@@ -65,7 +66,7 @@ def fold_affine(model: ir.Model) -> None:
                 _fold_followers(build, layer, channels)
 
 
-def _channels_of(layer: ir.Node) -> _Channels | None:
+def _channels_of(layer: ir.Node) -> _ChannelAxis | None:
     weight, bias = float_constant(layer.inputs[1]), input_at(layer, 2)
     if weight is None or weight.size == 0 or len(weight.shape) < 2:
         return None
@@ -73,17 +74,17 @@ def _channels_of(layer: ir.Node) -> _Channels | None:
     if is_op(layer, "MatMul"):
         x_rank = rank(operand(layer, 0))
         known = x_rank and (max(x_rank, len(shape)) if x_rank > 1 else len(shape) - 1)
-        return _Channels(shape[-1], -1, known or None)
+        return _ChannelAxis(shape[-1], -1, known or None)
     if is_op(layer, "ConvTranspose"):
         count = shape[1] * attribute(layer, "group", 1)
     else:
         count = shape[0] if is_op(layer, "Conv") or attribute(layer, "transB", 0) else shape[1]
     if bias is not None and (bias.const_value is None or bias.const_value.shape != (count,)):
         return None
-    return _Channels(count, 1 - len(shape), len(shape))
+    return _ChannelAxis(count, 1 - len(shape), len(shape))
 
 
-def _fold_followers(build: Builder, layer: ir.Node, channels: _Channels) -> None:
+def _fold_followers(build: Builder, layer: ir.Node, channels: _ChannelAxis) -> None:
     bias = constant(input_at(layer, 2))
     total = _Affine(
         np.ones(channels.count), np.zeros(channels.count) + (0 if bias is None else bias)
@@ -128,8 +129,7 @@ def _set_bias(build: Builder, layer: ir.Node, bias: Array, folded: list[ir.Node]
 
 
 def _scaled_weight(layer: ir.Node, scale: Array) -> Array:
-    weight, scale = constant(layer.inputs[1]), scale.astype(np.float32)
-    assert weight is not None
+    weight, scale = constant_operand(layer, 1), scale.astype(np.float32)
     if is_op(layer, "ConvTranspose"):  # its weight is [inputs, outputs of one group, ...]
         groups = attribute(layer, "group", 1)
         scale = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
@@ -138,7 +138,7 @@ def _scaled_weight(layer: ir.Node, scale: Array) -> Array:
     return np.asarray(weight * scale.reshape(scale.shape + (1,) * (weight.ndim - scale.ndim)))
 
 
-def _as_affine(node: ir.Node, x: ir.Value, channels: _Channels) -> _Affine | None:
+def _as_affine(node: ir.Node, x: ir.Value, channels: _ChannelAxis) -> _Affine | None:
     if is_op(node, "BatchNormalization"):
         return _batch_norm(node, channels)
     if not is_op(node, "Add", "Sub", "Mul", "Div"):
@@ -159,7 +159,7 @@ def _as_affine(node: ir.Node, x: ir.Value, channels: _Channels) -> _Affine | Non
     return _Affine(ones, values)
 
 
-def _per_channel(value: ir.Value | None, channels: _Channels) -> Array | None:
+def _per_channel(value: ir.Value | None, channels: _ChannelAxis) -> Array | None:
     """A constant as one number for each channel, if it broadcasts along every other axis."""
     tensor = float_constant(value)
     if tensor is None or len(tensor.shape) > (channels.rank or 1):
@@ -171,7 +171,7 @@ def _per_channel(value: ir.Value | None, channels: _Channels) -> Array | None:
     return np.broadcast_to(tensor.numpy().ravel().astype(np.float64), channels.count)
 
 
-def _batch_norm(node: ir.Node, channels: _Channels) -> _Affine | None:
+def _batch_norm(node: ir.Node, channels: _ChannelAxis) -> _Affine | None:
     is_training = attribute(node, "training_mode", 0) or any(v.name for v in node.outputs[1:])
     if is_training or channels.rank is None or channels.rank + channels.axis != 1:
         return None

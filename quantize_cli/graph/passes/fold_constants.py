@@ -1,7 +1,5 @@
 """Computes once, with onnx's reference operators, whatever depends on constants alone."""
 
-from __future__ import annotations
-
 import math
 import warnings
 
@@ -9,9 +7,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import attribute, constant, is_constant, is_op, name_of, subgraphs
 from quantize_cli.graph.rewrite import become_constants, operand
+from quantize_cli.numerics.tensors import Array
 
 # Not here: DequantizeLinear, whose input is a weight that is quantized already; random operators;
 # and those, such as Resize and Conv, for which the reference loops in Python.

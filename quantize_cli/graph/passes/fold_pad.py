@@ -1,13 +1,11 @@
 """Folds a Pad with zeros into the Conv that reads it: Pad has no integer kernel."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import attribute, constant, input_at, is_op, rank
 from quantize_cli.graph.rewrite import nodes_of, operand
+from quantize_cli.numerics.tensors import Array
 
 
 def fold_pads(model: ir.Model) -> None:

@@ -1,7 +1,5 @@
 """Replaces calls to model-local functions by their bodies."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 

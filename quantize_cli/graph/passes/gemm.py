@@ -1,13 +1,11 @@
 """Rewrites each Gemm as x @ W + b, with W a constant (transposed or not) and b a vector."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import Builder, attribute, constant, input_at, is_constant
 from quantize_cli.graph.rewrite import (
+    constant_operand,
     float_constant,
     follow_with,
     nodes_of,
@@ -31,12 +29,6 @@ def normalize_gemms(model: ir.Model) -> None:
         _make_bias_a_vector(build, node)
 
 
-def _values(node: ir.Node, index: int) -> Array:
-    values = constant(node.inputs[index])
-    assert values is not None
-    return values
-
-
 def _apply_beta(build: Builder, node: ir.Node) -> None:
     """Leaves a constant bias or none."""
     beta, bias = np.float32(attribute(node, "beta", 1.0)), input_at(node, 2)
@@ -48,12 +40,12 @@ def _apply_beta(build: Builder, node: ir.Node) -> None:
             build, node, build.before(node).op("Mul", bias, beta) if beta != 1 else bias
         )
     elif beta != 1:
-        set_constant(build, node, 2, _values(node, 2) * beta)
+        set_constant(build, node, 2, constant_operand(node, 2) * beta)
 
 
 def _apply_alpha(build: Builder, node: ir.Node) -> None:
     if (alpha := np.float32(attribute(node, "alpha", 1.0))) != 1:
-        set_constant(build, node, 1, _values(node, 1) * alpha)
+        set_constant(build, node, 1, constant_operand(node, 1) * alpha)
     node.attributes.pop("alpha", None)
 
 
@@ -66,7 +58,7 @@ def _move_weight_right(build: Builder, node: ir.Node) -> None:
     for name, flag in flags.items():
         node.attributes[name] = ir.AttrInt64(name, int(not flag))
     if input_at(node, 2) is not None:
-        set_constant(build, node, 2, np.atleast_2d(_values(node, 2)).T)
+        set_constant(build, node, 2, np.atleast_2d(constant_operand(node, 2)).T)
     follow_with(build, node, "Transpose", perm=[1, 0])
 
 

@@ -1,7 +1,5 @@
 """Writes a mean over all spatial axes as GlobalAveragePool, which has an integer kernel."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Keeps what a model shows to its callers."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder

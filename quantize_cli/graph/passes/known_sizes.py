@@ -4,8 +4,6 @@ Exporters work out each Reshape's target, and attention's scale, from Shape node
 constants they cost no nodes, and the runtime can fold the scale into the product beside it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, attribute, constant, input_at, is_constant, is_op
-from quantize_cli.graph.passes.shapes import Size, proven_sizes
+from quantize_cli.graph.passes.shapes import Extent, proven_sizes
 from quantize_cli.graph.rewrite import become_constants, nodes_of, operand
 
 _ROUNDS = 3
@@ -31,7 +29,7 @@ def fold_known_sizes(model: ir.Model) -> None:
             break
 
 
-def _fold_readings(model: ir.Model, sizes: Mapping[ir.Value, list[Size]]) -> bool:
+def _fold_readings(model: ir.Model, sizes: Mapping[ir.Value, list[Extent]]) -> bool:
     """A fixed size becomes a constant, and a free one is read once only."""
     readings: dict[object, ir.Value] = {}
     changed = False
@@ -54,7 +52,7 @@ def _fold_readings(model: ir.Model, sizes: Mapping[ir.Value, list[Size]]) -> boo
     return changed
 
 
-def _fix_targets(model: ir.Model, sizes: Mapping[ir.Value, list[Size]]) -> bool:
+def _fix_targets(model: ir.Model, sizes: Mapping[ir.Value, list[Extent]]) -> bool:
     build, alike, changed = Builder(model), _broadcast_together(model, sizes), False
     for node in nodes_of(model, "Reshape"):
         before, after = sizes.get(operand(node, 0)), sizes.get(node.outputs[0])
@@ -74,12 +72,12 @@ def _fix_targets(model: ir.Model, sizes: Mapping[ir.Value, list[Size]]) -> bool:
 
 
 def _broadcast_together(
-    model: ir.Model, sizes: Mapping[ir.Value, list[Size]]
-) -> Callable[[Size], Size]:
+    model: ir.Model, sizes: Mapping[ir.Value, list[Extent]]
+) -> Callable[[Extent], Extent]:
     """Gives one symbol for all that meet in a sum or product. Inference makes a new one there."""
-    joined: dict[Size, Size] = {}
+    joined: dict[Extent, Extent] = {}
 
-    def alike(size: Size) -> Size:
+    def alike(size: Extent) -> Extent:
         while size in joined:
             size = joined[size]
         return size
@@ -92,7 +90,7 @@ def _broadcast_together(
     return alike
 
 
-def _constant_target(before: Sequence[Size], after: Sequence[Size]) -> list[int] | None:
+def _constant_target(before: Sequence[Extent], after: Sequence[Extent]) -> list[int] | None:
     """Copies for the leading axes that the Reshape keeps, then fixed sizes. There is never a -1,
     which an empty tensor would leave undecided."""
     kept = 0
@@ -106,12 +104,12 @@ def _constant_target(before: Sequence[Size], after: Sequence[Size]) -> list[int]
     return [_COPY] * kept + fixed if all(fixed) else None
 
 
-def _keeps_next(before: Sequence[Size], after: Sequence[Size]) -> bool:
+def _keeps_next(before: Sequence[Extent], after: Sequence[Extent]) -> bool:
     same_size = before[0] is not None and before[0] == after[0]
     return same_size or (_product(before[1:]) or -1) == _product(after[1:])
 
 
-def _product(sizes: Sequence[Size]) -> int | None:
+def _product(sizes: Sequence[Extent]) -> int | None:
     known = [size for size in sizes if isinstance(size, int)]
     return math.prod(known) if len(known) == len(sizes) else None
 

@@ -1,7 +1,5 @@
 """Gives MatMul and Einsum weights the form that integer kernels take: a matrix, on the right."""
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Gives every node and value a name that is unique in the whole model."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """Removes nodes and attributes that do nothing at inference, but keep neighbours from fusing."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, attribute, constant, input_at, is_op

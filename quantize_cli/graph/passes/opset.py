@@ -1,7 +1,5 @@
 """Converts a model to a newer opset, and declares the oldest format that holds it."""
 
-from __future__ import annotations
-
 import onnx
 import onnx.version_converter
 import onnx_ir as ir

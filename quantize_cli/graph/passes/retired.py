@@ -3,16 +3,14 @@
 Each rewrite uses only operators that the model's present opset has.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.feeds import Array
 from quantize_cli.graph.edit import Builder, attribute
 from quantize_cli.graph.rewrite import nodes_of, operand, remove
+from quantize_cli.numerics.tensors import Array
 
 _TO_THE_END = np.iinfo(np.int64).max
 

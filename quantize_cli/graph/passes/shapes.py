@@ -1,7 +1,5 @@
 """Works out the type and shape of every value afresh, trusting only the model's inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -11,7 +9,7 @@ import onnx_ir as ir
 from quantize_cli.graph import protos
 from quantize_cli.graph.edit import values_by_name
 
-Size: TypeAlias = int | str | None
+Extent: TypeAlias = int | str | None
 
 # onnxruntime's operators whose first output has the type and shape of their first input.
 _LIKE_IDENTITY = frozenset(
@@ -38,7 +36,7 @@ def infer_shapes(model: ir.Model) -> None:
             _adopt(value, inferred)
 
 
-def proven_sizes(model: ir.Model) -> dict[ir.Value, list[Size]]:
+def proven_sizes(model: ir.Model) -> dict[ir.Value, list[Extent]]:
     """Sizes whose symbols are equal only where the sizes are equal on every input."""
     forget_shapes(model)
     proto = ir.to_proto(model)

@@ -1,17 +1,10 @@
 """Turns onnxruntime's fused float operators back into the standard ones that can be quantized."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, attribute, input_at, rank
-from quantize_cli.graph.rewrite import (
-    float_constant,
-    follow_with,
-    operand,
-    swap_last_axes,
-)
+from quantize_cli.graph.rewrite import float_constant, follow_with, operand, swap_last_axes
 
 _PARAMETERS = {
     # For each activation, what its fused parameters are called in the standard operator.

@@ -1,0 +1,42 @@
+"""Which tensors a draft needs calibrated, and what they show of each layer's use."""
+
+import math
+from collections.abc import Iterable
+
+from quantize_cli.calibrate.ranges import Ranges
+from quantize_cli.calibrate.statistics import Statistics
+from quantize_cli.graph.edit import name_of
+from quantize_cli.plan.draft import Draft
+from quantize_cli.plan.layers import Layer
+from quantize_cli.plan.types import Plan
+
+
+def wanted_tensors(draft: Draft, plan: Plan, layers: Iterable[Layer]) -> list[str]:
+    inputs = [x.input for x in layers if x.is_product and x.input not in plan.shared]
+    return list(dict.fromkeys([*plan.calibrated, *inputs, *_nested_outputs(draft).values()]))
+
+
+def seen_by_layers(draft: Draft, ranges: Ranges) -> dict[str, Statistics | None]:
+    """The statistics of each layer's input. They are empty if no sample reached the layer."""
+    statistics = ranges.statistics
+    seen = {x.name: statistics.get(ranges.owner(x.input)) for x in draft.layers.values()}
+    nested = {name: statistics.get(y) for name, y in _nested_outputs(draft).items()}
+    return seen | {name: found for name, found in nested.items() if found and not found.count}
+
+
+def work_of(layer: Layer, seen: Statistics | None, samples: int) -> float:
+    """The layer's multiplications for one sample."""
+    if layer.kind == "table":
+        return 0.0
+    if seen is None or not layer.is_product:
+        return float(layer.parameters)
+    rows = seen.count / samples / layer.weight.inputs
+    return layer.parameters * rows / math.prod(layer.window.strides if layer.window else ())
+
+
+def _nested_outputs(draft: Draft) -> dict[str, str]:
+    """A layer in a subgraph may read an outer tensor, so only its output shows whether it ran."""
+    main = draft.model.graph
+    inner = (node for node in main.all_nodes() if node.graph is not main)
+    products = {name for name, layer in draft.layers.items() if layer.is_product}
+    return {name_of(node): name_of(node.outputs[0]) for node in inner if node.name in products}

@@ -1,0 +1,1 @@
+"""Files on disk to Python values, with no knowledge of the model's inputs."""

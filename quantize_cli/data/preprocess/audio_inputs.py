@@ -1,0 +1,50 @@
+"""The inputs of an audio model besides the sound, and the state that a streaming one carries."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from quantize_cli.data.shaping.conform import fixed_size
+from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
+
+AudioRole = Literal["rate", "length", "mask", "state"]
+
+SPEECH_RATE = 16000
+STREAM_FRAME_SECONDS = 0.032
+
+_ROLES: tuple[tuple[AudioRole, str, str], ...] = (
+    ("rate", r"^(sr|fs|rate)$|sampl(e|ing)_?rate", "iuf"),
+    ("length", r"(^|_)len(s|gths?)?$", "iu"),
+    ("mask", r"attention_mask", "biuf"),
+    ("state", r"state|cache|^hidden|^cell|^[hc](_?(\d+|in|x))?$", "f"),
+)
+
+
+def role_of(spec: TensorSpec) -> AudioRole | None:
+    for role, name, kinds in _ROLES:
+        if re.search(name, spec.name.lower()) and spec.dtype.kind in kinds:
+            return role
+    return None
+
+
+def fill(spec: TensorSpec, rate: int, heard: int, padded: int) -> Array:
+    """An input for `heard` steps of sound in a frame of `padded`. State starts at zero."""
+    role = role_of(spec)
+    if role == "mask":
+        return np.asarray(np.arange(padded)[None] < heard, spec.dtype)
+    shape = [fixed_size(spec, axis) or 1 for axis in range(len(spec.shape or ()))]
+    return np.full(shape, {"rate": rate, "length": heard}.get(str(role), 0), spec.dtype)
+
+
+def next_state(state: Feed, outputs: Sequence[Array]) -> Feed | None:
+    """Models return their state last, in the order and the shapes that they take it."""
+    unused = list(outputs)
+    found = {}
+    for name, values in reversed(state.items()):
+        alike = [i for i, out in enumerate(unused) if out.shape == values.shape]
+        if not alike:
+            return None
+        found[name] = unused.pop(alike[-1]).astype(values.dtype)
+    return found

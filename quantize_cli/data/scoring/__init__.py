@@ -1,0 +1,1 @@
+"""The labels of evaluation samples, and the scores made from them."""

@@ -1,0 +1,173 @@
+"""The task score: top-1 from labels, or the user's own function."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from quantize_cli.data.formats.numbers import parse_number
+from quantize_cli.data.formats.user_code import load_function, running
+from quantize_cli.data.sample import Context, feeds_of
+from quantize_cli.data.scoring.labels import Labels, find_labels
+from quantize_cli.data.selection import Pick
+from quantize_cli.data.shaping.conform import show_inputs
+from quantize_cli.data.sources import Pool
+from quantize_cli.errors import InputError
+from quantize_cli.numerics.tensors import Feed
+from quantize_cli.tasks.task import Metric
+
+MetricFor: TypeAlias = Callable[[Sequence[Pick]], Metric]
+"""Gives the metric over a chosen part of the evaluation samples."""
+
+
+def choose_metric(pool: Pool, context: Context) -> MetricFor | None:
+    options = context.options
+    if options.metric is not None:
+        return _user_metric(options.metric, find_labels(pool, context), context)
+    if options.labels is None and not options.scores_search:
+        return _unasked_top1(pool, context)
+    labels = find_labels(pool, context)
+    return _top1(labels, context) if labels else None
+
+
+def _unasked_top1(pool: Pool, context: Context) -> MetricFor | None:
+    """Folders or a column need not be classes, nor a row of floats their scores."""
+    classes = _class_count(context)
+    try:
+        labels = find_labels(pool, context) if classes else None
+        if labels is None or classes is None:
+            return None
+        distinct = len({label for row in labels.by_sample for label in row})
+        return _top1(labels, context) if labels.from_folders or 2 * distinct >= classes else None
+    except InputError as error:
+        context.notes.append(f"Top-1 was not measured: {error}")
+        return None
+
+
+def _user_metric(
+    metric: str | Callable[..., float], labels: Labels | None, context: Context
+) -> MetricFor:
+    function = load_function(metric) if isinstance(metric, str) else metric
+    name = str(getattr(function, "__name__", "metric")).replace("<lambda>", "metric")
+    label = metric if isinstance(metric, str) else f"The metric {name}"
+    values = _typed({label for row in labels.by_sample for label in row}) if labels else {}
+    context.notes.append(
+        f"{name} is given {f'labels from {labels.origin}' if labels else 'feeds'}."
+    )
+
+    def references(picks: Sequence[Pick]) -> Sequence[Any]:
+        if labels is None:
+            return feeds_of([pick.sample for pick in picks])
+        rows = ([values[text] for text in labels.by_sample[pick.index]] for pick in picks)
+        return [row[0] if one_each else row for row in rows]
+
+    def score(outputs: Sequence[Feed], picks: Sequence[Pick]) -> float:
+        with running(label):
+            result = function(outputs, references(picks))
+        try:
+            if not isinstance(result, str) and math.isfinite(float(result)):
+                return float(result)
+        except (TypeError, ValueError):
+            pass
+        raise InputError(f"{label}: returned {result!r:.60}. Return one finite number.")
+
+    one_each = labels is None or all(len(row) == 1 for row in labels.by_sample)
+    return lambda picks: Metric(name, lambda outputs: score(outputs, picks))
+
+
+def _typed(texts: set[str]) -> Mapping[str, int | float | str]:
+    """All as integers, or else all as floats, or else all as they are."""
+    for mark in ".,":
+        parsed = {text: parse_number(text, mark) for text in texts}
+        numbers = {text: number for text, number in parsed.items() if number is not None}
+        if len(numbers) == len(texts):
+            whole = all(number.is_integer() for number in numbers.values())
+            return {text: int(number) if whole else number for text, number in numbers.items()}
+    return {text: text for text in texts}
+
+
+def _top1(labels: Labels, context: Context) -> MetricFor:
+    shapes = [spec.shape for spec in context.outputs if spec.dtype.kind == "f"]
+    if context.outputs and not any(shape is None or _is_class_scores(shape) for shape in shapes):
+        raise InputError(
+            f"{labels.origin}: top-1 needs an output with a score for each class, but the model "
+            f"gives {show_inputs(context.outputs)}. Score it with --metric FILE.py:function."
+        )
+    index_of = _class_indices(labels, context)
+    _check_classes(index_of, _class_count(context), labels)
+
+    def score(outputs: Sequence[Feed], picks: Sequence[Pick]) -> float:
+        right = total = 0
+        for output, pick in zip(outputs, picks, strict=True):
+            truth = [index_of[text] for text in labels.by_sample[pick.index]]
+            scores = _class_scores(output, len(truth), labels)
+            if total == 0:
+                _check_classes(index_of, scores.shape[1], labels)
+            right += int((scores.argmax(axis=1) == truth).sum())
+            total += len(truth)
+        return right / total
+
+    return lambda picks: Metric("top-1", lambda outputs: score(outputs, picks))
+
+
+def _is_class_scores(shape: Sequence[int | str | None]) -> bool:
+    return sum(size != 1 for size in shape[1:] or shape) == 1
+
+
+def _class_count(context: Context) -> int | None:
+    for spec in context.outputs:
+        if spec.dtype.kind == "f" and spec.shape and _is_class_scores(spec.shape):
+            size = next(size for size in spec.shape[1:] or spec.shape if size != 1)
+            return size if isinstance(size, int) else None
+    return None
+
+
+def _class_scores(output: Feed, rows: int, labels: Labels) -> Any:
+    for values in output.values():
+        if values.dtype.kind == "f" and _is_class_scores(values.shape):
+            scores = values.reshape(len(values) if values.ndim > 1 else 1, -1)
+            if len(scores) >= rows:  # A last batch may have been filled with repeats.
+                return scores[:rows]
+    raise InputError(
+        f"{labels.origin}: top-1 needs an output with a score for each class, and the model has "
+        "none. Score it with --metric FILE.py:function."
+    )
+
+
+def _class_indices(labels: Labels, context: Context) -> dict[str, int]:
+    texts = sorted({text for row in labels.by_sample for text in row})
+    numbers = _typed(set(texts))
+    if all(isinstance(number, int) for number in numbers.values()):
+        return {text: int(numbers[text]) for text in texts}
+    declared = _declared_classes(context)
+    if all(text.casefold() in declared for text in texts):
+        return {text: declared[text.casefold()] for text in texts}
+    matches_some = any(text.casefold() in declared for text in texts)
+    if labels.from_folders and not matches_some and _class_count(context) in (None, len(texts)):
+        context.notes.append(
+            f"Class folders were numbered in sorted order, as torchvision and Keras do: "
+            f"{texts[0]} is 0, {texts[1]} is 1."
+        )
+        return {text: index for index, text in enumerate(texts)}
+    odd = next((t for t in texts if t.casefold() not in declared and not t.isdecimal()), texts[0])
+    raise InputError(
+        f"{labels.origin}: the label {odd!r} cannot be mapped to a class index. Use indices from "
+        "0, put a config.json with id2label beside the model, or use --metric FILE.py:function."
+    )
+
+
+def _declared_classes(context: Context) -> dict[str, int]:
+    """Names from config.json, less any that two classes share."""
+    names = context.config("config.json").get("id2label")
+    pairs = [(str(v).casefold(), k) for k, v in names.items()] if isinstance(names, dict) else []
+    last, first = dict(pairs), dict(reversed(pairs))
+    return {name: int(key) for name, key in last.items() if first[name] == key and key.isdecimal()}
+
+
+def _check_classes(index_of: Mapping[str, int], count: int | None, labels: Labels) -> None:
+    for text, index in index_of.items():
+        if index < 0 or (count is not None and index >= count):
+            classes = "the model's classes count from 0" + (f" to {count - 1}" if count else "")
+            raise InputError(
+                f"{labels.origin}: the label {text!r} is class {index}, but {classes}. "
+                "Use the model's own class indices."
+            )

@@ -1,0 +1,1 @@
+"""Arrays to feeds: types, the batch axis, stacks and fixed batches."""

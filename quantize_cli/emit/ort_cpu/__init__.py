@@ -1,0 +1,1 @@
+"""Forms that suit onnxruntime's CPU kernels. They use standard operators only."""

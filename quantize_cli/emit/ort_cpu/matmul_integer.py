@@ -1,0 +1,40 @@
+"""A dense layer in the form that onnxruntime fuses, with its bias, into one kernel."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize_cli.emit.writer import Writer
+from quantize_cli.graph.rewrite import operand
+from quantize_cli.plan.layers import Layer
+from quantize_cli.plan.types import RoundedLayer
+
+
+def write_matmul_integer(
+    writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLayer
+) -> None:
+    x, weight = operand(node, 0), numbers.weights[0]
+    is_static = (layer.name, 0) in writer.plan.reads
+    codes, scale, zero_point = writer.shared(
+        x, lambda: _static_input(writer, x, layer) if is_static else _dynamic_input(writer, x)
+    )
+    scales = writer.op("Mul", scale, weight.scale)
+    matrix = writer.const(weight.codes if weight.axis == 1 else weight.codes.numpy().T)
+    node.op_type = "MatMulInteger"
+    node.resize_inputs(4)
+    for index, value in enumerate((codes, matrix, zero_point, writer.const(np.int8(0)))):
+        node.replace_input_with(index, value)
+    product = node.outputs[0]
+    writer.after(node).intercept(product, lambda y: writer.op("Mul", writer.to_float(y), scales))
+    product.type = ir.TensorType(ir.DataType.INT32)
+
+
+def _dynamic_input(writer: Writer, x: ir.Value) -> Sequence[ir.Value]:
+    return writer.node("DynamicQuantizeLinear", x, outputs=3).outputs
+
+
+def _static_input(writer: Writer, codes: ir.Value, layer: Layer) -> Sequence[ir.Value]:
+    scale, zero_point = writer.parameters(*writer.ranges.parameters(layer.input, 8), 8)
+    # The fusion looks for a product of two scales, which as two constants would be folded away.
+    return codes, writer.op("DequantizeLinear", np.uint8(1), scale), writer.const(zero_point)

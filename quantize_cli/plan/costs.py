@@ -1,0 +1,65 @@
+"""What a layer costs in each precision, on each kind of processor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from quantize_cli.plan.layers import Layer
+from quantize_cli.plan.precisions import PrecisionSpec
+
+
+@dataclass(frozen=True)
+class CostModel:
+    extra_time: Mapping[str, float]
+    """By precision, as a share of the layer's time in int8. Any other counts as float compute."""
+    elementwise: float
+    """The integer multiplications that take as long as one value through an elementwise node."""
+    least_intensity: float
+    """Multiplications for each value read or written, under which conversions eat the gain."""
+    noticeable_work: float
+    """Under this many multiplications, a separate bias node takes no time worth saving."""
+
+    def step_cost(self, time: float, size: float, old: PrecisionSpec, new: PrecisionSpec) -> float:
+        """Of moving a layer that has these shares of the model's time and size."""
+        slower = self.extra_time.get(new.name, 1) - self.extra_time.get(old.name, 1)
+        larger = (new.weight_bits - old.weight_bits) / 8
+        # No step is free, so that of two which cost nothing else the lower comes first.
+        return time * slower + size * larger + 0.002 * (1 + new.rank) / 4
+
+    def per_token_share(self, layer: Layer) -> float:
+        """The extra time of per-token scales, as a share of a dense layer's own."""
+        inputs = layer.weight.inputs
+        touched = per_token_values(inputs, layer.parameters / inputs)
+        return self.elementwise * touched / layer.parameters
+
+    def gains_by_fused_bias(self, layer: Layer, work: float) -> bool:
+        many_rows = work >= max(4 * layer.parameters, self.noticeable_work)
+        return layer.kind == "dense" and layer.takes_bias and many_rows
+
+    def slow_in_integers(self, layers: Mapping[str, Layer], work: Mapping[str, float]) -> list[str]:
+        """The convolutions of a depthwise network so thin that it runs faster in float."""
+        convs = [layer for layer in layers.values() if layer.kind == "conv"]
+        depthwise = sum(layer.is_depthwise and layer.weight.groups > 1 for layer in convs)
+        if not convs or 8 * depthwise < len(convs):
+            return []
+        values = sum(
+            work[x.name] / x.parameters * (x.weight.inputs + x.weight.shape[0]) for x in convs
+        )
+        thin = sum(work[layer.name] for layer in convs) < self.least_intensity * values
+        return [layer.name for layer in convs] if thin else []
+
+
+def per_token_values(inputs: float, outputs: float) -> float:
+    """Values touched: peaks and a division before, and a product and the unfused bias after."""
+    return 1.5 * inputs + 2 * outputs
+
+
+AVX2 = CostModel(
+    extra_time={"int8": 0, "dynamic": 0, "int4": 0, "per-token": 0.1},
+    elementwise=38,
+    least_intensity=22,
+    noticeable_work=1e6,
+)
+"""Set on x86 without VNNI, with the models of the benchmark's `peers` and `small` suites."""
+
+UNMEASURED = replace(AVX2, least_intensity=0)
+"""For every other processor: the same costs, but no network is assumed slower in integers."""

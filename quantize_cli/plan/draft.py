@@ -1,0 +1,88 @@
+"""The float model with its layers, and what is decided about them before calibration."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import onnx_ir as ir
+
+from quantize_cli.graph.edit import name_of
+from quantize_cli.plan.choose import apply_overrides, stored
+from quantize_cli.plan.costs import CostModel
+from quantize_cli.plan.layers import Layer, find_layers
+from quantize_cli.plan.overrides import Overrides
+from quantize_cli.plan.placement import place
+from quantize_cli.plan.scope import nearest
+from quantize_cli.plan.targets import Format
+from quantize_cli.plan.types import Choice, Choices, Plan
+
+
+@dataclass(frozen=True)
+class Draft:
+    model: ir.Model
+    layers: Mapping[str, Layer]
+    choices: Choices
+    """Before the overrides."""
+    excluded: frozenset[str]
+    overrides: Overrides
+    format: Format
+    notes: tuple[str, ...]
+    per_token: frozenset[str] = frozenset()
+    """The layers that rescaling found to need per-token scales."""
+    per_token_helps: frozenset[str] = frozenset()
+    """Those for which that is not so clear: worth the time only if the model's output gains."""
+    refinements: Mapping[str, int] = field(default_factory=dict)
+
+    def rewritten(self, model: ir.Model, refinements: Mapping[str, int]) -> Self:
+        counts = {**self.refinements, **refinements}
+        return replace(self, model=model, layers=find_layers(model), refinements=counts)
+
+    def with_overrides(self, choices: Choices) -> dict[str, Choice]:
+        return apply_overrides(choices, self.layers, self.overrides, self.format)
+
+    def widest_plan(self) -> Plan:
+        """Raising a layer's precision only takes tensors out of this plan."""
+        static = {n: c for n, c in self.with_overrides(self.choices).items() if c.spec.static_bits}
+        choices = {**self.choices, **static}
+        return place(self.model, self.layers, choices, self.format.target, self.excluded)
+
+    def fixed_scales(self) -> dict[str, tuple[float, int]]:
+        """The 16-bit scales and zero points that the target lays down, by tensor."""
+        fixed, nodes = self.format.target.fixed_16_bit, self.model.graph.all_nodes()
+        return {name_of(n.outputs[0]): fixed[n.op_type] for n in nodes if n.op_type in fixed}
+
+    def check_overrides(self) -> None:
+        overrides = self.overrides
+        if not (overrides.precision or overrides.tensors):
+            return
+        nodes = {name_of(node) for node in self.model.graph.all_nodes()}
+        for name in overrides.precision:
+            if name not in nodes:
+                hint = nearest(name, self.layers)
+                raise overrides.error(f"the model has no node {name!r}. {hint}")
+        plan = self.widest_plan()
+        tensors = [*plan.calibrated, *plan.shared]
+        for name in overrides.tensors:
+            if name not in tensors:
+                raise overrides.error(
+                    f"{name!r} is not a tensor that gets a range. "
+                    f"{nearest(name, tensors, 'A JSON or HTML report lists those that do.')}"
+                )
+
+
+def choices_for_speed(
+    draft: Draft,
+    work: Mapping[str, float],
+    costs: CostModel,
+    fuse_bias: bool,
+    float_if_faster: bool,
+) -> dict[str, Choice]:
+    """The draft's choices, now that each layer's work is known."""
+    choices = {**draft.choices, **dict.fromkeys(draft.per_token, Choice("per-token"))}
+    for name, layer in draft.layers.items() if fuse_bias else ():
+        if choices[name].spec.static_bits == 8 and costs.gains_by_fused_bias(layer, work[name]):
+            choices[name] = replace(choices[name], fuse_bias=True)
+    if float_if_faster:
+        reason = "thin depthwise networks are faster in float on this CPU; --tune measures it"
+        choices = stored(choices, costs.slow_in_integers(draft.layers, work), reason)
+    return draft.with_overrides(choices)

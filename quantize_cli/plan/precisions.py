@@ -1,0 +1,80 @@
+"""The ways in which a layer can compute. Adding a precision adds a row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class PrecisionSpec:
+    name: str
+    writer: str
+    """The entry of `WRITERS`, in `emit/layers.py`, that writes such a layer."""
+    rank: int = 0
+    """The quality floor only ever moves a layer to a higher rank."""
+    noise_left: float = 1.0
+    """The share of its int8 noise that a layer is assumed to keep, where that is not measured."""
+    option: tuple[str, str] | None = None
+    """The option and value that ask for it for the whole model."""
+    suits: Literal["any", "dense", "kernels"] = "any"
+    """Every weighted layer, dense ones only, or those with an integer kernel on the target."""
+    input_scales: Literal["static", "per-token", "dynamic"] | None = None
+    """How the layer's input is quantized. With None it stays in float."""
+    input_bits: int = 8
+    weight_bits: int = 8
+    blocks: bool = False
+    """Whether each `--block-size` weights share a scale, and not each output channel."""
+    opset: int = 13
+    """Per-channel scales came with opset 13; 16 bits, 4 bits and blocks with 21."""
+    label: str | None = None
+    """What a report calls it, if not by its name."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.weight_bits == 32
+
+    @property
+    def stores_only(self) -> bool:
+        """Whether the weights are small on disk, and the runtime restores them at load."""
+        return self.writer == "stored"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.input_scales is not None
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        return self.is_integer and self.input_bits == 8
+
+    @property
+    def static_bits(self) -> int:
+        """The width of the input if it has a calibrated range, and otherwise 0."""
+        return self.input_bits if self.input_scales == "static" else 0
+
+    @property
+    def flag(self) -> str:
+        return "--" + " ".join(self.option or ())
+
+
+# fmt: off
+_ROWS = (
+    PrecisionSpec("int8", "qdq", option=("mode", "static"), suits="kernels", input_scales="static"),
+    PrecisionSpec("int16", "qdq", rank=2, noise_left=0.3, option=("activations", "int16"),
+                  suits="kernels", input_scales="static", input_bits=16, opset=21),
+    PrecisionSpec("per-token", "per-token", rank=1, noise_left=0.6, suits="dense",
+                  input_scales="per-token"),
+    PrecisionSpec("dynamic", "matmul-integer", option=("mode", "dynamic"), suits="dense",
+                  input_scales="dynamic"),
+    PrecisionSpec("weights", "stored", rank=3, noise_left=0.1, option=("mode", "weights"),
+                  label="float with 8-bit weights"),
+    PrecisionSpec("int4", "qdq", option=("weights", "int4"), suits="dense", weight_bits=4,
+                  blocks=True, opset=21),
+    PrecisionSpec("float", "none", rank=4, noise_left=0, weight_bits=32),
+)
+# fmt: on
+PRECISIONS: Mapping[str, PrecisionSpec] = {row.name: row for row in _ROWS}
+
+
+def values_of(option: str) -> tuple[str, ...]:
+    """The values that the rows give to `--mode`, `--weights` or `--activations`."""
+    return tuple(row.option[1] for row in _ROWS if row.option and row.option[0] == option)

@@ -1,0 +1,1 @@
+"""Flags, settings and keywords to one frozen `Recipe`. Imports nothing heavy."""

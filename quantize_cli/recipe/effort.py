@@ -1,0 +1,35 @@
+"""The levels of `--effort`: what each may spend. Adding a level adds a row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effort:
+    profile_samples: int = 16
+    """Samples from which SmoothQuant and equalization choose their scales. 0 skips both."""
+    strengths: tuple[float, ...] = (0.4, 0.55, 0.7, 0.85)
+    """The values of SmoothQuant's alpha to try. Each costs one more estimate for every layer."""
+    rounding_rows: int = 3072
+    """Input rows of each layer for GPTQ and bias correction. 0 rounds to the nearest."""
+    searches: bool = True
+    polish_samples: int = 0
+    """Samples for choosing the method by the output and for refitting weights. 0 skips both."""
+    trials: int = 48
+    """Models that may be built and run to rank the layers."""
+    trial_work: float = 3e10
+    """Multiplications for one trial. Counting work, not time, keeps the result repeatable."""
+
+
+EFFORTS: Mapping[str, Effort] = {
+    "fast": Effort(profile_samples=0, rounding_rows=0, searches=False),
+    "balanced": Effort(),
+    "max": Effort(
+        profile_samples=64,
+        strengths=tuple(n / 10 for n in range(2, 11)),
+        rounding_rows=8192,
+        polish_samples=96,
+        trials=200,
+        trial_work=3e11,
+    ),
+}

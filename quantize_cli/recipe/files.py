@@ -1,0 +1,67 @@
+"""Which files a run reads and writes, and that none is both."""
+
+import os
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from quantize_cli.errors import InputError
+from quantize_cli.recipe.keywords import flag_name
+from quantize_cli.recipe.options import Options
+
+FILE_SETTINGS = ("data", "eval_data", "labels", "metric", "preprocess", "tokenizer", "overrides")
+
+
+class Use(NamedTuple):
+    path: Path
+    role: str
+    """As a message would say it: "the model", "a report"."""
+
+
+def default_output(model: Path, options: Options) -> Path:
+    kind = options.weights if options.simulate_bits is None else f"sim{options.simulate_bits}"
+    return model.parent / f"{model.stem}.{kind}.onnx"
+
+
+def files_read(settings: Mapping[str, object]) -> list[Use]:
+    """The inputs that the settings name, other than models and statistics."""
+    return [
+        Use(path, f"read by {flag_name(name)}")
+        for name in FILE_SETTINGS
+        for path in _paths_in(settings.get(name))
+    ]
+
+
+def refuse_overlap(written: Iterable[Use], others: Iterable[Use]) -> None:
+    """Refuse to write one file twice, or over one of `others`, under whatever name."""
+    taken = {_identity(use.path): use for use in others}
+    for use in written:
+        other = taken.setdefault(_identity(use.path), use)
+        if other is not use:
+            raise InputError(
+                f"{use.path}: cannot be {use.role}, because it is also {other.role}. "
+                "Give each its own path."
+            )
+
+
+def _paths_in(value: object) -> Iterator[Path]:
+    if isinstance(value, os.PathLike):
+        yield Path(value)
+    elif isinstance(value, str):
+        # As written, as INPUT=PATH and as FILE.py:function: only those that exist matter.
+        spellings = (value, value.partition("=")[2], value.rpartition(":")[0])
+        yield from (Path(spelling) for spelling in spellings if os.path.exists(spelling))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            if isinstance(item, str | os.PathLike):
+                yield from _paths_in(item)
+
+
+def _identity(path: Path) -> Hashable:
+    try:
+        status = path.stat()
+    except OSError:
+        name = os.path.realpath(path)
+        return name.casefold() if sys.platform in ("darwin", "win32") else name
+    return status.st_dev, status.st_ino

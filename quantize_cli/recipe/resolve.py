@@ -1,0 +1,141 @@
+"""The `Recipe`: all that follows from the options, decided once."""
+
+from dataclasses import dataclass, fields
+from typing import TypeVar
+
+from quantize_cli.errors import InputError
+from quantize_cli.plan.precisions import PRECISIONS
+from quantize_cli.plan.targets import TARGETS, Format
+from quantize_cli.recipe.effort import EFFORTS, Effort
+from quantize_cli.recipe.keywords import flag_name, is_set
+from quantize_cli.recipe.options import (
+    Form,
+    Gates,
+    Options,
+    PruneOptions,
+    RangeOptions,
+    Reading,
+    Scope,
+)
+
+Part = TypeVar("Part", Reading, RangeOptions, Scope, PruneOptions, Gates)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(Reading):
+    calibrates: bool
+    """Whether the run cannot do without samples."""
+    scores_search: bool
+    """Whether the search needs evaluation samples of its own, and a score on them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Strategy:
+    """What the tool may do unasked."""
+
+    per_token: bool
+    """Give per-token scales to layers whose outliers are tokens. The floor always may."""
+    fuse_bias: bool
+    """Write large dense layers as MatMulInteger, whose kernel also adds the bias."""
+    float_where_faster: bool
+    """Keep float compute where the cost model says that integers are slower."""
+    choose_method: bool
+    """Where the effort allows it, pick the method by the model's output."""
+    hold_floor: bool
+    size_first: bool
+    """Whoever asks for 4 bits and sets no gate wants the size, so the floor may spend little."""
+    tune: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    options: Options
+    """As given: for the output's record, and for messages."""
+    data: DataOptions
+    pruning: PruneOptions
+    scope: Scope
+    ranges: RangeOptions
+    format: Format
+    effort: Effort
+    strategy: Strategy
+    gates: Gates
+    task: str = "signal"
+
+
+def resolve(options: Options) -> Recipe:
+    """Raises InputError for options that do not go together."""
+    fmt = _format(options)
+    target, precision = fmt.target, fmt.precision
+    any_operator = (options.form or default_form(options)) == "standard"
+    fastest = any_operator and fmt.simulated_bits is None
+    by_rule = fastest and target.is_portable and not options.tune
+    return Recipe(
+        options=options,
+        data=DataOptions(
+            **vars(_part(Reading, options)),
+            calibrates=bool(precision.static_bits),
+            scores_search=options.max_drop is not None,
+        ),
+        pruning=_part(PruneOptions, options),
+        scope=_part(Scope, options),
+        ranges=_part(RangeOptions, options),
+        format=fmt,
+        effort=EFFORTS[options.effort],
+        strategy=Strategy(
+            per_token=fastest and precision.input_bits == 8 and "per-token" in target.steps,
+            fuse_bias=fastest and target.provider is None,
+            float_where_faster=by_rule and precision.static_bits == 8,
+            choose_method=options.method == "auto" and bool(precision.static_bits),
+            hold_floor=fmt.simulated_bits is None or options.min_sqnr is not None,
+            size_first=precision.blocks and options.min_sqnr is None and options.max_drop is None,
+            tune=options.tune,
+        ),
+        gates=_part(Gates, options),
+    )
+
+
+def default_form(options: Options) -> Form:
+    """Whoever names a method expects the plain Q/DQ that other tools write with it."""
+    return "standard" if options.method == "auto" else "qdq"
+
+
+def idle_options(recipe: Recipe) -> tuple[str, ...]:
+    """A warning for each option that was set but that the others leave nothing to do."""
+    options, precision = recipe.options, recipe.format.precision
+    conditions = (
+        ("percentile", options.method == "percentile", "without --method percentile"),
+        ("block_size", precision.blocks, "without --weights int4"),
+        ("method", precision.static_bits, "where no activation range is calibrated"),
+        ("stats", precision.static_bits, "where no activation range is calibrated"),
+        ("form", precision.is_integer, "where activations stay in float"),
+    )
+    return tuple(
+        f"{flag_name(name)} has no effect {where}."
+        for name, used, where in conditions
+        if is_set(options, name) and not used
+    )
+
+
+def _part(kind: type[Part], options: Options) -> Part:
+    return kind(**{item.name: getattr(options, item.name) for item in fields(kind)})
+
+
+def _format(options: Options) -> Format:
+    target = TARGETS[options.target]
+    by_option = {row.option: row for row in PRECISIONS.values()}
+    named = [name for name in ("weights", "mode", "activations") if is_set(options, name)]
+    wanted, *others = (by_option[name, getattr(options, name)] for name in named or ["mode"])
+    runs = f"--target {target.name} runs {', '.join(PRECISIONS[f].flag for f in target.formats)}."
+    clashes = [other.flag for other in others if not other.stores_only]
+    if wanted.blocks and options.per_tensor:
+        clashes.append("--per-tensor")
+    if wanted.input_scales == "dynamic" and options.form == "qdq":
+        clashes.append("--form qdq")
+    if clashes:
+        raise InputError(f"{wanted.flag} cannot go with {clashes[0]}. {runs}")
+    if wanted.name not in target.formats:
+        raise InputError(f"{wanted.flag} does not run on {target.name}. {runs}")
+    if options.simulate_bits is not None and (wanted.static_bits != 8 or options.tune):
+        other = "--tune" if options.tune else wanted.flag
+        raise InputError(f"--simulate-bits sets every width itself: leave out {other}.")
+    return Format(target, wanted, options.per_tensor, options.block_size, options.simulate_bits)

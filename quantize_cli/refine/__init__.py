@@ -1,1 +1,0 @@
-"""Refinements and searches: what makes the result more accurate, or faster."""

@@ -1,0 +1,1 @@
+"""Float-to-float rescaling that makes tensors easier to quantize."""

@@ -1,0 +1,172 @@
+"""Chooses a rescaling for every group of channels, by SmoothQuant or cross-layer equalization."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize_cli.calibrate.rows import RowSample
+from quantize_cli.drivers.tapping import Pass
+from quantize_cli.graph.edit import Builder, is_op, name_of, remove_unused
+from quantize_cli.numerics.affine import Grid
+from quantize_cli.numerics.weights import spread_columns
+from quantize_cli.plan.choose import weight_format
+from quantize_cli.plan.costs import CostModel, per_token_values
+from quantize_cli.plan.draft import Draft
+from quantize_cli.plan.layers import Layer
+from quantize_cli.plan.tied_weights import table_mirrors
+from quantize_cli.plan.types import Plan
+from quantize_cli.rescale.equalization import ChannelGroup, find_groups, shift_site
+from quantize_cli.rescale.fold import fold_scale, fold_shift
+from quantize_cli.rescale.profile import profile
+from quantize_cli.rescale.smoothquant import Consumer, Extremes, Prices, Rescaling, choose_rescaling
+from quantize_cli.support.parallel import ordered_map
+from quantize_cli.support.progress import track
+
+_ROWS, _COLUMNS = 320, 128
+"""Of each layer, to estimate its error. More costs time for every strength that is tried."""
+_EXCHANGE = 3e-3
+"""The relative error that is worth the time of one more average layer."""
+_MADE_UP_EXCHANGE = 15 * _EXCHANGE
+"""Made-up samples are trusted with the glaring cases only."""
+_TOKENS_HELP = 1.5
+"""Per-token scales that cut a layer's error this many times are worth a trial of the model."""
+_VOCABULARY_HEAD = 16
+"""Scaling this many times more outputs than inputs back is slow enough to leave to the floor."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    draft: Draft
+    strengths: Sequence[float]
+    per_token: bool
+    costs: CostModel
+    made_up: bool
+
+    @cached_property
+    def layers(self) -> dict[str, Layer]:
+        """The plain products that will compute in integers."""
+        layers, choices = self.draft.layers, self.draft.choices
+        return {n: x for n, x in layers.items() if x.is_product and choices[n].spec.is_integer}
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.draft.widest_plan()
+
+    @cached_property
+    def tied(self) -> frozenset[str]:
+        return table_mirrors(self.draft.layers)
+
+    @cached_property
+    def price_of_a_value(self) -> float:
+        """The relative error that is worth passing one value through one more node."""
+        mean_parameters = sum(x.parameters for x in self.layers.values()) / len(self.layers)
+        exchange = _MADE_UP_EXCHANGE if self.made_up else _EXCHANGE
+        return exchange * self.costs.elementwise / mean_parameters
+
+
+def rescale_channels(setup: Setup, run: Pass) -> Draft:
+    draft, model = setup.draft, setup.draft.model.clone()
+    # Tensors that the user has referred to must keep their values.
+    fixed = {x for name in draft.overrides.tensors for x in (name, setup.plan.shared.get(name))}
+    groups = [
+        group
+        for group in find_groups(model, setup.layers)
+        if group.readers and not any(name_of(value) in fixed for value in group.axes)
+    ]
+    channels = {
+        name_of(value): (group.axes[value], group.channels)
+        for group in groups
+        for value in (*_inputs(group), *_upstream(group, setup), *group.ceilings)
+    }
+    readers = (setup.layers[name_of(node)] for group in groups for node in group.readers)
+    rows = RowSample(readers, _ROWS, len(run.feeds))
+    extremes = profile(draft.model, channels, rows, run)
+
+    chosen = ordered_map(lambda g: _choose(g, setup, rows, extremes), groups, run.machine.threads)
+    rescalings = list(zip(groups, track(chosen, "smoothing", len(groups)), strict=True))
+    builder = Builder(model)
+    for group, (scale, *_) in rescalings:
+        if scale is not None:
+            fold_scale(group, scale, builder)
+    # Shifts come last, because one may add a bias that no group knows of.
+    for group, (scale, shift, *_) in rescalings:
+        if shift is not None:
+            fold_shift(group, shift if scale is None else shift / scale, builder)
+    remove_unused(model)
+    readers_of = [(node, rescaling) for group, rescaling in rescalings for node in group.readers]
+    counts = Counter(
+        "equalization" if is_op(node, "Conv") else "smoothing"
+        for node, rescaling in readers_of
+        if rescaling.scale is not None or rescaling.shift is not None
+    )
+    sure = frozenset(name_of(node) for node, rescaling in readers_of if rescaling.per_token)
+    helps = frozenset(name_of(node) for node, r in readers_of if r.per_token_gain > _TOKENS_HELP)
+    return replace(draft.rewritten(model, counts), per_token=sure, per_token_helps=helps - sure)
+
+
+def _inputs(group: ChannelGroup) -> list[ir.Value]:
+    return list(dict.fromkeys(node.inputs[0] for node in group.readers if node.inputs[0]))
+
+
+def _upstream(group: ChannelGroup, setup: Setup) -> list[ir.Value]:
+    read = set(_inputs(group))
+    return [
+        value for value in group.axes if value.name in setup.plan.calibrated and value not in read
+    ]
+
+
+def _choose(
+    group: ChannelGroup, setup: Setup, sample: RowSample, extremes: Mapping[str, Extremes]
+) -> Rescaling:
+    upstream = _upstream(group, setup)
+    if any(x.name not in extremes for x in (*_inputs(group), *upstream, *group.ceilings)):
+        return Rescaling()
+    fmt, readers = setup.draft.format, []
+    for layer in (setup.layers[name_of(node)] for node in group.readers):
+        if (rows := sample.of(layer)) is None:
+            return Rescaling()
+        matrix = layer.weight.matrix()
+        some = np.ascontiguousarray(matrix[:, :, spread_columns(matrix, _COLUMNS)])
+        form = weight_format(layer, setup.draft.choices[layer.name].spec, fmt)
+        readers.append(
+            Consumer(
+                rows,
+                some,
+                layer.weight.positions,
+                # Columns are evened out afterwards, where the target has no scale for each.
+                replace(form, per_tensor=fmt.per_tensor),
+                extremes[layer.input],
+                layer.kind == "dense",
+                layer.name in setup.tied,
+            )
+        )
+    # A channel may grow to half of its ceiling, which leaves room for data not yet seen.
+    room = [
+        2 * extremes[name_of(x)].high.max(axis=0) / limit for x, limit in group.ceilings.items()
+    ]
+    least = np.minimum(np.max(room, axis=0), 1) if room else None
+    inherited = [extremes[name_of(value)] for value in upstream]
+    grid = Grid(fmt.simulated_bits or fmt.precision.input_bits, fmt.target.symmetric)
+    return choose_rescaling(readers, inherited, least, _prices(group, setup), setup.strengths, grid)
+
+
+def _prices(group: ChannelGroup, setup: Setup) -> Prices:
+    dense = not any(is_op(node, "Conv") for node in (*group.readers, *group.writers))
+    inputs = _inputs(group)
+    alone = dense and len(inputs) == 1
+    # Zeros after a ReLU are exact, and a shift would spoil that.
+    shifts = alone and not group.folds and not is_op(inputs[0].producer(), "Relu")
+    one_pass = setup.price_of_a_value
+    over_inputs = one_pass * group.channels
+    readers = [setup.layers[name_of(node)] for node in group.readers]
+    outputs = sum(layer.parameters for layer in readers) / group.channels
+    tokens = alone and setup.per_token and outputs < _VOCABULARY_HEAD * group.channels
+    return Prices(
+        scale=0 if group.folds else over_inputs,
+        shift=0 if alone and shift_site(group) else over_inputs if shifts else None,
+        per_token=one_pass * per_token_values(group.channels, outputs) if tokens else None,
+    )

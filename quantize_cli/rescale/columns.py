@@ -1,0 +1,46 @@
+"""Per-channel accuracy for targets that give a MatMul's weights only one scale.
+
+x @ W + b is (x @ (W / c) + b / c) * c, and with c each column's peak, one scale suits all of W / c.
+"""
+
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize_cli.graph.edit import Builder, name_of, remove_unused
+from quantize_cli.numerics.tensors import Array
+from quantize_cli.plan.draft import Draft
+
+_STEPS = 255
+"""Factors in 255ths are exact in both 8 and 16 bits."""
+_WORTHWHILE = 0.25
+"""The Mul must leave at most this share of the weights' error."""
+
+
+def even_out_columns(draft: Draft) -> Draft:
+    model, changed = draft.model.clone(), 0
+    builder, nodes = Builder(model), {name_of(node): node for node in model.graph.all_nodes()}
+    for layer in (x for x in draft.layers.values() if draft.choices[x.name].spec.is_integer):
+        if layer.op_type != "MatMul" or layer.kind != "dense" or layer.weight.shared:
+            continue
+        weight = layer.weight.tensor.numpy()
+        peaks = np.abs(weight).max(axis=0)
+        factors = np.ceil(_STEPS * peaks / (peaks.max() + 1e-30)).clip(1, _STEPS) / _STEPS
+        if np.mean(np.square(factors)) > _WORTHWHILE:
+            continue
+        last = nodes[layer.name]
+        last.replace_input_with(1, builder.before(last).const(weight / factors))
+        if layer.bias is not None:
+            last = nodes[layer.bias.node]
+            last.replace_input_with(
+                layer.bias.index, builder.const(layer.bias.tensor.numpy() / factors)
+            )
+        builder.after(last).intercept(last.outputs[0], partial(_times, builder, factors))
+        changed += 1
+    remove_unused(model)
+    return draft.rewritten(model, {"column scaling": changed} if changed else {})
+
+
+def _times(builder: Builder, factors: Array, y: ir.Value) -> ir.Value:
+    return builder.op("Mul", y, factors)

@@ -1,0 +1,70 @@
+"""Writes a group's chosen scale and shift into the graph, leaving its outputs as they were."""
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize_cli.graph.edit import Builder
+from quantize_cli.graph.rewrite import constant_operand
+from quantize_cli.numerics.tensors import Array
+from quantize_cli.plan.layers import Layer, layer_of
+from quantize_cli.rescale.equalization import ChannelGroup, shift_site
+
+
+def fold_scale(group: ChannelGroup, scale: Array, builder: Builder) -> None:
+    if not group.folds:
+        _insert(group, "Mul", 1 / scale, builder)
+    for node, index in group.constants:
+        _set(node, index, constant_operand(node, index) / scale, builder)
+    for node in group.writers:
+        layer = _layer(node)
+        shape = [-1 if axis == layer.weight.axis else 1 for axis in range(len(layer.weight.shape))]
+        _set(node, 1, constant_operand(node, 1) / scale.reshape(shape), builder)
+        if layer.bias is not None and layer.bias.node == node.name:
+            _set(node, 2, constant_operand(node, 2) / scale, builder)
+    for node in group.readers:
+        weight = _layer(node).weight
+        rows = np.tile(scale.reshape(weight.groups, -1), weight.positions)[:, :, None]
+        _set(node, 1, weight.from_matrix(weight.matrix() * rows), builder)
+
+
+def fold_shift(group: ChannelGroup, shift: Array, builder: Builder) -> None:
+    if site := shift_site(group):
+        _set(*site, constant_operand(*site) - shift, builder)
+    else:
+        _insert(group, "Sub", shift, builder)
+    for node in group.readers:
+        layer = _layer(node)
+        _add_to_bias(node, layer, shift @ layer.weight.matrix()[0], builder)
+
+
+def _insert(group: ChannelGroup, op_type: str, values: Array, builder: Builder) -> None:
+    """One node for all the readers in a graph, so that they still share one Q."""
+    changed: dict[object, ir.Value] = {}
+    for node in group.readers:
+        if node.graph not in changed:
+            changed[node.graph] = builder.before(node).op(op_type, node.inputs[0], values)
+        node.replace_input_with(0, changed[node.graph])
+
+
+def _add_to_bias(node: ir.Node, layer: Layer, extra: Array, builder: Builder) -> None:
+    if layer.bias is not None:
+        holder = node if layer.bias.node == node.name else node.outputs[0].consumers()[0]
+        _set(holder, layer.bias.index, layer.bias.tensor.numpy() + extra, builder)
+    elif layer.takes_bias:
+        node.resize_inputs(3)
+        _set(node, 2, extra, builder)
+    else:
+        builder.after(node).intercept(node.outputs[0], lambda y: builder.op("Add", y, extra))
+
+
+def _layer(node: ir.Node) -> Layer:
+    """As it is now: a layer that reads one group may have been changed as another's writer."""
+    layer = layer_of(node)
+    assert layer is not None
+    return layer
+
+
+def _set(node: ir.Node, index: int, values: Array, builder: Builder) -> None:
+    node.replace_input_with(
+        index, builder.before(node).const(values.astype(np.float32, copy=False))
+    )

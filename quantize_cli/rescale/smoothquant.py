@@ -1,0 +1,197 @@
+"""SmoothQuant, with a shift: x becomes (x - shift) / scale, and W becomes scale * W.
+
+Channel j's scale is max|x_j|^a / max|w_j|^(1 - a): the strength `a` moves difficulty from the
+activations to the weights. A cheap noise model ranks the candidates, and the winner is kept only
+if really quantizing the sampled rows confirms it. Candidates are fitted to half of the samples and
+must hold the extremes of all, so that evening out mere chance wins nothing.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from quantize_cli.numerics.affine import Grid, fake_quantize
+from quantize_cli.numerics.tensors import Array
+from quantize_cli.numerics.tokens import fit_token_scale
+from quantize_cli.numerics.weights import WeightFormat, dequantize, fit_grid, round_nearest
+
+_LEAST_GAIN = 1.03  # Each added part must cut the error by more than chance does.
+_SILENT = 0.5  # Less lets quiet channels grow further, and clip when they wake.
+_WEIGHT_ERROR_LEFT = 0.4
+"""About what error-feedback rounding leaves of the weights' error."""
+
+
+class Extremes(NamedTuple):
+    """Of each channel, in each half of the samples: [2, channels]."""
+
+    low: Array
+    high: Array
+
+
+class Rescaling(NamedTuple):
+    scale: Array | None = None
+    shift: Array | None = None
+    per_token: bool = False
+    per_token_gain: float = 1.0
+    """How many times lower the error would be with per-token scales, whatever they cost."""
+
+    def extremes(self, before: Extremes) -> tuple[float, float]:
+        shift = 0 if self.shift is None else self.shift
+        scale = 1 if self.scale is None else self.scale
+        low, high = ((ends - shift) / scale for ends in before)
+        return float(low.min()), float(high.max())
+
+
+@dataclass(frozen=True)
+class Prices:
+    """The relative error that each part must remove to be worth its time; None if it cannot be."""
+
+    scale: float
+    shift: float | None
+    per_token: float | None
+
+    def total(self, error: float, rescaling: Rescaling) -> float:
+        used = (rescaling.scale is not None, rescaling.shift is not None, rescaling.per_token)
+        prices = (self.scale, self.shift, self.per_token)
+        spent = sum(price or 0 for price, on in zip(prices, used, strict=True) if on)
+        return float(error * _LEAST_GAIN ** sum(used) + spent)
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """A layer that reads the tensor: some of its input rows and some of its output channels."""
+
+    rows: Array
+    matrix: Array
+    positions: int
+    form: WeightFormat
+    extremes: Extremes
+    by_row: bool
+    """Whether each row's relative error counts, as it does for tokens, or the pooled error."""
+    tied: bool = False
+    """Whether an embedding table is to be read back from the same integers."""
+
+    def spread(self, channels: Array) -> Array:
+        """From a value for each channel to one for each row of the matrix: [groups, reduction]."""
+        return np.tile(channels.reshape(len(self.matrix), -1), self.positions)
+
+    def channel_peaks(self) -> Array:
+        peaks = np.abs(self.matrix).max(axis=2).reshape(len(self.matrix), self.positions, -1)
+        return np.asarray(peaks.max(axis=1).ravel())
+
+    @cached_property
+    def importance(self) -> Array:
+        outputs = self.rows @ self.matrix
+        if self.by_row and outputs.shape[2] >= 8:
+            # An offset, as logits have, would make the error look smaller than it is.
+            outputs -= outputs.mean(axis=2, keepdims=True)
+        power = np.square(outputs).sum(axis=(0, 2), dtype=np.float64)
+        typical = np.maximum(power, np.median(power)) if self.by_row else power.mean()
+        return np.asarray(np.ones(len(power)) / len(power) / (typical + 1e-30))
+
+    def rescaled(self, rescaling: Rescaling) -> tuple[Array, Array]:
+        rows, matrix = self.rows, self.matrix
+        if rescaling.shift is not None:
+            rows = rows - self.spread(rescaling.shift)[:, None]
+        if rescaling.scale is not None:
+            scale = self.spread(rescaling.scale)
+            rows, matrix = rows * (1 / scale)[:, None], matrix * scale[:, :, None]
+        return rows, matrix
+
+    def estimate(
+        self, rescaling: Rescaling, grid: Grid, upstream: float, tokens: bool
+    ) -> tuple[float, float]:
+        """The error with a static scale and with per-token scales, from step sizes alone."""
+        rows, matrix = self.rescaled(rescaling)
+        steps = np.square(fit_grid(matrix, self.form, self.positions).scale).sum(axis=(1, 2))
+        weights = _WEIGHT_ERROR_LEFT * (steps @ np.einsum("grk,grk->gr", rows, rows))
+        gain = np.einsum("gkn,gkn->gk", matrix, matrix).ravel() @ self._live
+        low, high = rescaling.extremes(self.extremes)
+        static = weights + gain * (grid.fit(low, high)[0] ** 2 + upstream)
+        per_token = static
+        if tokens:
+            token_steps = fit_token_scale(rows[0], low, grid).steps(rows[0], grid)
+            per_token = weights + gain * np.square(token_steps[:, 0])
+        table = 0.0
+        if self.tied:
+            spread = matrix.shape[1] if rescaling.scale is None else np.sum(rescaling.scale**-2.0)
+            table = steps[0] * spread / np.square(self.matrix).sum()
+        return (static @ self.importance + table) / 12, (per_token @ self.importance + table) / 12
+
+    @cached_property
+    def _live(self) -> Array:
+        """Exact zeros, such as ReLU's, are quantized without error."""
+        return np.asarray(np.count_nonzero(self.rows, axis=1).ravel() / self.rows.shape[1])
+
+    def measure(self, rescaling: Rescaling, grid: Grid) -> float:
+        rows, matrix = self.rescaled(rescaling)
+        low, high = rescaling.extremes(self.extremes)
+        if rescaling.per_token:
+            rounded = fit_token_scale(rows[0], low, grid).fake_quantize(rows, grid)
+        else:
+            rounded = fake_quantize(rows, *grid.fit(low, high), grid)
+        weight_grid = fit_grid(matrix, self.form, self.positions)
+        slip = dequantize(round_nearest(matrix, weight_grid), weight_grid) - matrix
+        noise = np.square((rounded - rows) @ matrix) + _WEIGHT_ERROR_LEFT * np.square(rows @ slip)
+        return float(noise.sum(axis=(0, 2)) @ self.importance)
+
+
+def choose_rescaling(
+    readers: Sequence[Consumer],
+    upstream: Sequence[Extremes],
+    least_scale: Array | None,
+    prices: Prices,
+    strengths: Sequence[float],
+    grid: Grid,
+) -> Rescaling:
+    """`upstream` are other quantized tensors that the same scales would change."""
+    weights = np.max([_normalised(reader.channel_peaks()) for reader in readers], axis=0)
+    tensors = [*(reader.extremes for reader in readers), *upstream]
+
+    def fitted(shift: Array | None, strength: float | None, halves: int) -> Rescaling:
+        if strength is None:
+            return Rescaling(None, shift)
+        scale = _scale_for(_channel_peaks(tensors, shift, halves), weights, strength)
+        return Rescaling(np.maximum(scale, 0 if least_scale is None else least_scale), shift)
+
+    shifts = [None] if prices.shift is None else [None, np.median(readers[0].rows[0], axis=0)]
+    tokens = prices.per_token is not None
+    scored: list[tuple[float, Rescaling, float | None]] = []
+    for shift, strength in itertools.product(shifts, [None, *strengths]):
+        static = fitted(shift, strength, halves=1)
+        steps = [grid.fit(*static.extremes(extremes))[0] ** 2 for extremes in upstream]
+        inherited = 2 * float(np.mean(steps)) if steps else 0.0
+        errors = np.sum([r.estimate(static, grid, inherited, tokens) for r in readers], axis=0)
+        static = static._replace(per_token_gain=float(errors[0] / (errors[1] + 1e-30)))
+        forms = [static, static._replace(per_token=True)][: 1 + tokens]
+        scored += [
+            (prices.total(e, form), form, strength) for e, form in zip(errors, forms, strict=False)
+        ]
+    plain = scored[0][1]
+    _, best, strength = min(scored, key=lambda entry: entry[0])
+    if best is plain:
+        return plain
+    before, after = (sum(reader.measure(r, grid) for reader in readers) for r in (plain, best))
+    final = best._replace(scale=fitted(best.shift, strength, halves=2).scale)
+    return final if after < before else plain
+
+
+def _channel_peaks(tensors: Sequence[Extremes], shift: Array | None, halves: int) -> Array:
+    centre = 0 if shift is None else shift
+    peaks = (np.maximum(t.high - centre, centre - t.low)[:halves].max(axis=0) for t in tensors)
+    return np.asarray(np.max([_normalised(peak) for peak in peaks], axis=0))
+
+
+def _scale_for(peaks: Array, weights: Array, strength: float) -> Array:
+    # A channel that was nearly silent in these samples may not be so in others.
+    usual = np.median(peaks * weights)
+    peaks = np.maximum(peaks, np.minimum(_SILENT * usual / weights, np.median(peaks)))
+    return _normalised(peaks**strength / weights ** (1 - strength)).astype(np.float32)
+
+
+def _normalised(values: Array) -> Array:
+    return np.asarray(np.maximum(values / (values.max() + 1e-30), 1e-5))

@@ -1,0 +1,150 @@
+"""Each layer's integer weights and corrected bias, worked out once for each precision."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize_cli.calibrate.ranges import Ranges
+from quantize_cli.calibrate.rows import RowSample
+from quantize_cli.graph.store import stash
+from quantize_cli.numerics.affine import fake_quantize
+from quantize_cli.numerics.tensors import Array
+from quantize_cli.numerics.tokens import TokenScale, fit_token_scale
+from quantize_cli.numerics.weights import WeightFormat, WeightGrid, fit_grid
+from quantize_cli.plan.choose import weight_format
+from quantize_cli.plan.layers import Layer, Weight
+from quantize_cli.plan.precisions import PrecisionSpec
+from quantize_cli.plan.tied_weights import table_mirrors, tie_tables
+from quantize_cli.plan.types import Choices, RoundedLayer, RoundedWeight
+from quantize_cli.rounding.bias_correction import Rounding, round_blind, round_for_rows
+from quantize_cli.support.parallel import ordered_map
+from quantize_cli.support.progress import track
+
+_BIAS_LIMIT = 2**30
+"""Half of int32, which leaves the other half for the products."""
+
+
+@dataclass
+class Rounder:
+    layers: Mapping[str, Layer]
+    threads: int
+    rows: RowSample | None
+    done: dict[tuple[str, PrecisionSpec], RoundedLayer] = field(default_factory=dict)
+
+    @cached_property
+    def mirrors(self) -> frozenset[str]:
+        return table_mirrors(self.layers)
+
+    def round_all(self, choices: Choices, ranges: Ranges) -> dict[str, RoundedLayer]:
+        keys = [(name, c.spec) for name, c in choices.items() if not c.spec.is_float]
+        missing = [key for key in keys if not self._is_done(*key, ranges)]
+        work = ordered_map(
+            lambda key: self.round(self.layers[key[0]], key[1], ranges), missing, self.threads
+        )
+        outcomes = track(work, "rounding", len(missing)) if len(missing) > 1 else work
+        self.done |= zip(missing, list(outcomes), strict=True)
+        return tie_tables(self.layers, choices, {key[0]: self.done[key] for key in keys})
+
+    def _is_done(self, name: str, precision: PrecisionSpec, ranges: Ranges) -> bool:
+        done = self.done.get((name, precision))
+        if done is None:
+            return False
+        least = _least_scale(self.layers[name], precision, ranges)
+        return bool(np.all(done.weights[0].scale >= 0.99 * np.ravel(least)))
+
+    def round(
+        self, layer: Layer, precision: PrecisionSpec, ranges: Ranges, rows: Array | None = None
+    ) -> RoundedLayer:
+        form = weight_format(layer, precision, ranges.format)
+        if rows is None and self.rows is not None:
+            rows = self.rows.of(layer)
+        per_token = precision.input_scales == "per-token"
+        token_scale = _token_scale(layer, rows, ranges) if per_token else None
+        weights, roundings = [], []
+        for weight in layer.weights:
+            matrix = weight.matrix()
+            grid = fit_grid(matrix, form, weight.positions, _least_scale(layer, precision, ranges))
+            if rows is None:
+                rounding = round_blind(matrix, grid)
+            else:
+                rounding = round_for_rows(
+                    matrix,
+                    grid,
+                    rows,
+                    positions=weight.positions,
+                    by_row=layer.kind == "dense",
+                    has_bias=layer.takes_bias,
+                    # Feedback suits the weights to one use, and they could not then be shared.
+                    feedback=not (weight.shared or layer.name in self.mirrors),
+                    quantize_input=_input_quantizer(layer, precision, ranges, token_scale),
+                )
+            weights.append(_stored(weight, rounding.codes, grid, form, precision.suits == "dense"))
+            roundings.append(rounding)
+        sqnr_db = min(rounding.sqnr_db for rounding in roundings)
+        if rows is None and precision.static_bits and layer.kind != "table":
+            input_db = ranges.of(layer.input, precision.static_bits).sqnr_db
+            sqnr_db = -10 * float(np.log10(10 ** (-sqnr_db / 10) + 10 ** (-input_db / 10)))
+        bias = _corrected_bias(layer, roundings[0])
+        return RoundedLayer(tuple(weights), sqnr_db, bias, token_scale, None, _kept(roundings[0]))
+
+
+def _least_scale(layer: Layer, precision: PrecisionSpec, ranges: Ranges) -> Array | float:
+    """The weight scale under which the bias, in int32 at input scale x weight scale, overflows."""
+    if not precision.static_bits or layer.bias is None or not ranges.format.target.integer_bias:
+        return 0.0
+    input_scale, _ = ranges.parameters(layer.input, precision.static_bits)
+    bias = np.abs(layer.bias.tensor.numpy()).astype(np.float64)
+    if len(bias) != layer.weight.shape[layer.weight.axis]:
+        return float(bias.max()) / input_scale / _BIAS_LIMIT
+    return np.asarray(bias.reshape(layer.weight.groups, 1, -1) / input_scale / _BIAS_LIMIT)
+
+
+def _token_scale(layer: Layer, rows: Array | None, ranges: Ranges) -> TokenScale:
+    statistics = ranges.statistics.get(ranges.owner(layer.input))
+    if rows is None or statistics is None:
+        return TokenScale()
+    return fit_token_scale(rows[0, :: 1 + rows.shape[1] // 256], statistics.minimum, ranges.grid(8))
+
+
+def _input_quantizer(
+    layer: Layer, precision: PrecisionSpec, ranges: Ranges, token_scale: TokenScale | None
+) -> Callable[[Array], Array]:
+    if token_scale is not None:
+        return partial(token_scale.fake_quantize, grid=ranges.grid(8))
+    if not precision.static_bits:
+        return np.asarray
+    bits = precision.static_bits
+    scale, zero_point = ranges.parameters(layer.input, bits)
+    return partial(fake_quantize, scale=scale, zero_point=zero_point, grid=ranges.grid(bits))
+
+
+def _stored(
+    weight: Weight, codes: Array, grid: WeightGrid, form: WeightFormat, as_matmul: bool
+) -> RoundedWeight:
+    if form.block:
+        zero_point = -grid.low[0].astype(np.int8)
+        unsigned = codes[0] + np.repeat(zero_point, form.block, axis=0)[: codes.shape[1]]
+        packed = stash(ir.Tensor(unsigned.view(np.uint8), ir.DataType.UINT4))
+        return RoundedWeight(packed, grid.scale[0], 0, form.block, zero_point.view(np.uint8))
+    scale = np.asarray(grid.scale.flat[0]) if form.per_tensor else grid.scale.ravel()
+    if as_matmul:
+        return RoundedWeight(stash(codes[0]), scale, 1)
+    return RoundedWeight(stash(weight.from_matrix(codes)), scale, weight.axis)
+
+
+def _corrected_bias(layer: Layer, rounding: Rounding) -> Array | None:
+    if layer.bias is None:
+        return rounding.bias_change
+    bias = layer.bias.tensor.numpy()
+    return bias if rounding.bias_change is None else bias + rounding.bias_change
+
+
+def _kept(rounding: Rounding) -> tuple[str, ...]:
+    used = {
+        "error-feedback rounding": rounding.used_feedback,
+        "bias correction": rounding.bias_change is not None,
+    }
+    return tuple(name for name, kept in used.items() if kept)

@@ -1,0 +1,1 @@
+"""Searches over `Choices`: for accuracy first, and then for speed."""

@@ -1,0 +1,50 @@
+"""The quantized model for any choice of precisions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from quantize_cli.calibrate.ranges import Ranges
+from quantize_cli.emit import emit
+from quantize_cli.plan.costs import CostModel
+from quantize_cli.plan.draft import Draft
+from quantize_cli.plan.placement import place
+from quantize_cli.plan.types import Choices, Plan, RoundedLayer
+from quantize_cli.rounding.rounder import Rounder
+
+
+@dataclass(frozen=True)
+class Candidate:
+    model: ir.Model
+    plan: Plan
+    rounded: Mapping[str, RoundedLayer]
+
+
+@dataclass(frozen=True)
+class Candidates:
+    draft: Draft
+    ranges: Ranges
+    rounder: Rounder
+    work: Mapping[str, float]
+    """Each layer's multiplications for one sample."""
+    costs: CostModel
+
+    def build(self, choices: Choices) -> Candidate:
+        model, layers, target = self.draft.model, self.draft.layers, self.draft.format.target
+        plan = place(model, layers, choices, target, self.draft.excluded)
+        rounded = self.rounder.round_all(choices, self.ranges)
+        return Candidate(emit(model, layers, plan, self.ranges, rounded), plan, rounded)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The best choices so far, and what is to be said of them."""
+
+    candidates: Candidates
+    choices: Choices
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    alone_db: Mapping[str, float] = field(default_factory=dict)
+    """The model's SQNR with just that layer quantized, where a search measured it."""
+    tuned: bool = False

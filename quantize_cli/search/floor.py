@@ -1,0 +1,95 @@
+"""Holds a model to its goal: first with wider ranges, and then with higher precisions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from quantize_cli.plan.layers import Layer
+from quantize_cli.plan.precisions import PRECISIONS
+from quantize_cli.plan.types import Choices, all_float
+from quantize_cli.search.candidates import Proposal
+from quantize_cli.search.goal import Goal
+from quantize_cli.search.mixed_precision import Step, fewest_steps, rank_steps, taking
+from quantize_cli.search.sensitivity import Sensitivity
+
+_SIZE_FIRST_SHARE = 0.3
+"""Where size comes first, the share of the 4-bit weights that may go to 8 bits."""
+_NEAR_ENOUGH_DB = 0.3
+"""Where the goal is out of reach, steps that together gain less than this are not taken."""
+
+
+@dataclass(frozen=True)
+class Floor:
+    goal: Goal
+    trials: int
+    size_first: bool
+
+    def hold(self, sensitivity: Sensitivity, proposal: Proposal) -> Proposal:
+        choices = proposal.choices
+        if self.goal.is_met(sensitivity, choices):
+            return proposal
+        if roomy := _with_room(sensitivity, choices):
+            note = "To reach the floor, no range clips: this model's signal is in its rare peaks."
+            proposal = replace(proposal, candidates=roomy.candidates, notes=(*proposal.notes, note))
+            sensitivity = roomy
+            if self.goal.is_met(sensitivity, choices):
+                return proposal
+        free = {name: c for name, c in choices.items() if not (c.pinned or c.spec.is_float)}
+        groups = sensitivity.by_group(free, self.trials)
+        alone_db = {group[0]: db for group, db in groups.items() if len(group) == 1}
+        raised = self.raised(sensitivity, choices, groups)
+        return replace(proposal, choices=raised, alone_db=alone_db)
+
+    def raised(
+        self, sensitivity: Sensitivity, choices: Choices, groups: Mapping[tuple[str, ...], float]
+    ) -> Choices:
+        draft, budget = sensitivity.candidates.draft, self.trials // 4
+        precisions = ("weights",) if self.size_first else draft.format.target.steps
+        steps = rank_steps(sensitivity, choices, precisions, groups)
+        if self.size_first:
+            steps = _affordable(draft.layers, choices, steps)
+        take = partial(taking, choices, reason=self.goal.reason)
+        needed = fewest_steps(steps, lambda some: self.goal.is_met(sensitivity, take(some)), budget)
+        if needed is None or all_float(take(needed)):
+            needed = _nearest_miss(sensitivity, choices, steps, budget)
+        return take(needed)
+
+
+def _with_room(tight: Sensitivity, choices: Choices) -> Sensitivity | None:
+    """Wider ranges cost no time, so they are tried before any precision is raised."""
+    if not any(choice.spec.static_bits for choice in choices.values()):
+        return None
+    ranges = replace(tight.candidates.ranges, roomy=True)
+    roomy = replace(tight, candidates=replace(tight.candidates, ranges=ranges))
+    # Detections in new samples set new peaks, which the calibration samples cannot show.
+    if tight.trials.task.rests_on_peaks:
+        return roomy
+    return roomy if roomy.together_db(choices) > tight.together_db(choices) + 1 else None
+
+
+def _nearest_miss(
+    sensitivity: Sensitivity, choices: Choices, steps: list[Step], budget: int
+) -> list[Step]:
+    """The goal is out of reach: keep every weight small, and take only steps that still help."""
+    steps = [
+        s._replace(precision="weights") if PRECISIONS[s.precision].is_float else s for s in steps
+    ]
+    steps = [step for step in steps if step.precision != choices[step.layer].precision]
+
+    def sqnr_db(some: Sequence[Step]) -> float:
+        return sensitivity.together_db(taking(choices, some, ""))
+
+    enough = sqnr_db(steps) - _NEAR_ENOUGH_DB
+    if sqnr_db(()) >= enough:
+        return []
+    return fewest_steps(steps, lambda some: sqnr_db(some) >= enough, budget // 4) or steps
+
+
+def _affordable(layers: Mapping[str, Layer], choices: Choices, steps: list[Step]) -> list[Step]:
+    small = sum(layers[name].parameters for name, c in choices.items() if c.spec.blocks)
+    allowance, taken = _SIZE_FIRST_SHARE * small, []
+    for step in steps:
+        if layers[step.layer].parameters <= allowance:
+            allowance -= layers[step.layer].parameters
+            taken.append(step)
+    return taken

@@ -1,0 +1,22 @@
+"""Per-token scales on the layers where their worth was unclear, if one trial shows it."""
+
+from quantize_cli.plan.types import Choice, Choices
+from quantize_cli.search.sensitivity import Sensitivity
+
+_AMPLE_DB = 30.0
+"""A model that is this accurate is not slowed down for more."""
+_DB_FOR_TIME = 18
+"""Each 1% of extra time must buy a hundredth of this."""
+
+
+def with_more_per_token(sensitivity: Sensitivity, choices: Choices) -> Choices:
+    """A layer's own error does not show how much the model amplifies it; one trial does."""
+    candidates = sensitivity.candidates
+    draft, work = candidates.draft, candidates.work
+    free = [n for n in draft.layers if n in draft.per_token_helps and not choices[n].pinned]
+    more = {**choices, **dict.fromkeys(free, Choice("per-token"))}
+    extra = sum(work[n] * candidates.costs.per_token_share(draft.layers[n]) for n in free)
+    needed_db = max(1.0, _DB_FOR_TIME * extra / (sum(work.values()) + 1))
+    before = sensitivity.together_db(choices)
+    gains = before < _AMPLE_DB and sensitivity.together_db(more) > before + needed_db
+    return more if gains else choices

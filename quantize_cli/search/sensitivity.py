@@ -1,0 +1,76 @@
+"""Sensitivity analysis: how much of the model's error each layer causes."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from quantize_cli.numerics.padding import real_tokens
+from quantize_cli.plan.types import Choice, Choices
+from quantize_cli.recipe.effort import Effort
+from quantize_cli.search.candidates import Candidates, Proposal
+from quantize_cli.search.trials import Trials
+from quantize_cli.support.lazy import evenly
+from quantize_cli.support.progress import log, track
+
+_FIRST_GROUPS = 8  # Fewer leave more trials for narrowing down the worst.
+
+
+def noise_of(sqnr_db: float) -> float:
+    """Noise power over signal power. The noise of separate layers roughly adds."""
+    return float(10 ** (-sqnr_db / 10))
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    candidates: Candidates
+    trials: Trials
+    samples: int
+    """A ranking needs fewer samples than a verdict does."""
+    start: Choices
+    _known: dict[tuple[str, ...], float] = field(default_factory=dict, init=False)
+
+    def together_db(self, choices: Choices) -> float:
+        """The model's SQNR on all of the search's samples."""
+        key = tuple(choice.precision for choice in choices.values())
+        if key not in self._known:
+            self._known[key] = self.trials.closeness_db(self.candidates.build(choices).model)
+            log.debug("%.1f dB with %s", self._known[key], dict(Counter(key)))
+        return self._known[key]
+
+    def lifted(self, names: Iterable[str]) -> dict[str, Choice]:
+        """These layers as exact as the target lets them be."""
+        top = Choice(self.candidates.draft.format.target.steps[-1])
+        liftable = (n for n in names if top.spec.is_float or self.start[n].spec.static_bits)
+        return {**self.start, **dict.fromkeys(liftable, top)}
+
+    def alone_db(self, choices: Choices) -> float:
+        """The model's SQNR with these layers quantized and all others lifted."""
+        model = self.candidates.build({**self.lifted(self.start), **choices}).model
+        return self.trials.closeness_db(model, self.samples)
+
+    def by_group(self, choices: Choices, budget: int) -> dict[tuple[str, ...], float]:
+        """SQNR for each layer or, with more layers than trials, for runs of the milder ones."""
+        names = list(choices)
+
+        def measure(group: Sequence[str]) -> float:
+            return self.alone_db({name: choices[name] for name in group})
+
+        size = 1 if len(names) <= budget else -(-len(names) // _FIRST_GROUPS)
+        groups = [tuple(names[start : start + size]) for start in range(0, len(names), size)]
+        found = {group: measure(group) for group in track(groups, "ranking layers")}
+        for _ in track(range((budget - len(groups)) // 2 if size > 1 else 0), "narrowing down"):
+            worst = min((group for group in found if len(group) > 1), key=found.__getitem__)
+            del found[worst]
+            middle = len(worst) // 2
+            found |= {half: measure(half) for half in (worst[:middle], worst[middle:])}
+        return found
+
+
+def sensitivity_of(proposal: Proposal, trials: Trials, effort: Effort) -> Sensitivity:
+    """On as many of the trials' samples as the effort pays for."""
+    real = real_tokens(trials.samples[0])
+    work = sum(proposal.candidates.work.values()) / (1 if real is None else real.mean())
+    affordable = int(effort.trial_work / (work + 1))
+    trials = replace(trials, samples=evenly(trials.samples, min(max(affordable, 6), 64)))
+    ranking_samples = min(max(affordable // 4, 2), 32)
+    return Sensitivity(proposal.candidates, trials, ranking_samples, proposal.choices)

@@ -1,0 +1,42 @@
+"""Runs candidates on the search's samples, and has the task judge them."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from quantize_cli.drivers.answers import kept
+from quantize_cli.drivers.driver import Driver
+from quantize_cli.numerics.tensors import Feed
+from quantize_cli.prune.replay import replaying, with_decisions
+from quantize_cli.runtime.session import Optimize
+from quantize_cli.tasks.task import Metric, Task
+
+
+@dataclass(frozen=True)
+class Trials:
+    reference: ir.Model
+    samples: Sequence[Feed]
+    driver: Driver
+    task_type: type[Task]
+    optimize: Optimize
+    decisions: Collection[str] = ()
+    """Tensors that each candidate is to take from the reference."""
+    metric: Metric | None = None
+
+    @cached_property
+    def task(self) -> Task:
+        return self.task_type(kept(self.answers(self.reference)), self.samples, self.metric)
+
+    @cached_property
+    def _decided(self) -> Sequence[Feed]:
+        return with_decisions(self.reference, self.decisions, self.samples, self.driver)
+
+    def answers(self, model: ir.Model) -> Iterator[Feed]:
+        return self.driver.answers(model, self.samples, self.optimize)
+
+    def closeness_db(self, model: ir.Model, count: int | None = None) -> float:
+        """On all the samples, or on the first `count`."""
+        model, samples = replaying(model, self.decisions), self._decided[:count]
+        return self.task.closeness_db(self.driver.answers(model, samples, self.optimize))

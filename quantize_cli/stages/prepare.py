@@ -1,0 +1,78 @@
+"""The float model that will be quantized: folded, pruned if asked, and shown to be unchanged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from quantize_cli.data.sample import Samples
+from quantize_cli.drivers.driver import Driver
+from quantize_cli.errors import ToolError
+from quantize_cli.graph.accelerators import shapes_to_pin, soften_masks, with_shapes
+from quantize_cli.graph.prepare import prepare
+from quantize_cli.numerics.tensors import Feed
+from quantize_cli.plan.targets import Format
+from quantize_cli.prune.first_token import keep_first_token_only
+from quantize_cli.prune.tokens import Pruned, prune_tokens
+from quantize_cli.recipe.options import PruneOptions
+from quantize_cli.support.lazy import chain
+from quantize_cli.support.progress import log
+from quantize_cli.verify.equivalence import Witness, witness_of
+
+
+@dataclass(frozen=True)
+class Baseline:
+    model: ir.Model
+    witness: Witness
+    notes: tuple[str, ...]
+    pruned: Pruned | None = None
+
+
+def prepared(
+    source: ir.Model, samples: Samples, fmt: Format, pruning: PruneOptions, driver: Driver
+) -> Baseline:
+    log.debug("preparing the graph")
+    every = chain([samples.calibration, samples.check])
+    baseline = Baseline(source, witness_of(source, every[0], driver), samples.notes)
+    if fmt.target.static_shapes:
+        baseline = _pinned(baseline, driver.calls(source, every), fmt.target.name)
+    baseline = _folded(baseline, fmt)
+    model, witness, notes, pruned = baseline.model, baseline.witness, baseline.notes, None
+    feed = driver.calls(model, every[:1])[0]
+    if pruning.prune_tokens is not None:
+        pruned = prune_tokens(model, pruning, feed, driver.machine)
+        model = pruned.model
+        witness = replace(witness, answer=witness.answer and witness.answer_of(model))
+    shorter = keep_first_token_only(model, feed, driver.machine)
+    if shorter is not None and witness.agrees(shorter):
+        note = "The output reads only the first token, so the last layer computes that one alone."
+        model, notes = shorter, (*notes, note)
+    if fmt.target.static_shapes and (pruned or shorter):
+        model = prepare(model, fmt.opset)
+    return Baseline(model, witness, notes, pruned and pruned.rewritten(model))
+
+
+def _pinned(start: Baseline, feeds: Sequence[Feed], target: str) -> Baseline:
+    shapes = shapes_to_pin(start.model, feeds, target)
+    if not shapes:
+        return start
+    listing = ", ".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
+    note = f"{target} needs static shapes: pinned {listing}, as the samples have them."
+    outputs = {name: y.shape for name, y in start.witness.answer_of(start.model).items()}
+    model = with_shapes(start.model, shapes | outputs)
+    return replace(start, model=model, notes=(*start.notes, note))
+
+
+def _folded(start: Baseline, fmt: Format) -> Baseline:
+    notes = start.notes
+    for rewrite in (True, False):
+        model = prepare(start.model, fmt.opset, rewrite=rewrite)
+        if fmt.target.units == "all":
+            soften_masks(model)
+        if start.witness.agrees(model):
+            return replace(start, model=model, notes=notes)
+        notes = (*notes, "Folding the graph changed its outputs, so it was quantized unfolded.")
+    raise ToolError(
+        f"raising the model to opset {fmt.opset} changed its outputs. "
+        "Export it in that opset or a later one, and please report this."
+    )

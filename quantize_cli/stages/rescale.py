@@ -1,0 +1,35 @@
+"""Rescaling channels, and then columns, so that the same model is easier to quantize."""
+
+from dataclasses import replace
+
+from quantize_cli.data.sample import Samples
+from quantize_cli.plan.draft import Draft
+from quantize_cli.recipe.resolve import Recipe
+from quantize_cli.rescale.channels import Setup, rescale_channels
+from quantize_cli.rescale.columns import even_out_columns
+from quantize_cli.rescale.profile import made_up_text
+from quantize_cli.support.lazy import evenly
+from quantize_cli.verify.equivalence import Witness
+from quantize_cli.verify.stand_in import costs_on
+
+_SMALL_MODEL = 15e6
+"""With fewer parameters than this, three times the samples are still cheap."""
+
+
+def rescaled(draft: Draft, witness: Witness, samples: Samples, recipe: Recipe) -> Draft:
+    effort, driver, real = recipe.effort, witness.driver, samples.calibration
+    unreal = samples.check if samples.synthetic else ()
+    some = real or made_up_text(draft.layers.values(), unreal, recipe.data.seed)
+    costs = costs_on(driver.machine)
+    setup = Setup(draft, effort.strengths, recipe.strategy.per_token, costs, made_up=not real)
+    if effort.profile_samples and setup.layers and some:
+        small = sum(layer.parameters for layer in setup.layers.values()) < _SMALL_MODEL
+        some = evenly(some, effort.profile_samples * (3 if small else 1))
+        run = driver.tapping(draft.model, some, "profiling", recipe.data.batch_size)
+        smooth = rescale_channels(setup, run)
+        note = "Smoothing changed the float outputs, so it was left out."
+        exact = not smooth.refinements or witness.agrees(smooth.model)
+        draft = smooth if exact else replace(draft, notes=(*draft.notes, note))
+    if draft.format.target.per_channel_matmul or draft.format.per_tensor:
+        return draft
+    return even_out_columns(draft)

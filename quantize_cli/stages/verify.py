@@ -1,0 +1,90 @@
+"""Trying the written file, and putting together all that is known of it."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from quantize_cli.audit.rules import violations
+from quantize_cli.errors import InputError, ToolError
+from quantize_cli.graph.save import Staged
+from quantize_cli.plan.targets import Format
+from quantize_cli.result import Result
+from quantize_cli.runtime.kernels import kernels_of
+from quantize_cli.runtime.session import CPU, RunError
+from quantize_cli.search.candidates import Candidate, Proposal
+from quantize_cli.search.describe import layer_reports, refinement_counts, tensor_reports
+from quantize_cli.stages.prepare import Baseline
+from quantize_cli.support.progress import log
+from quantize_cli.verify.check import Check
+from quantize_cli.verify.shortfalls import float_kernels, shortfalls
+
+
+def verified(
+    check: Check, baseline: Baseline, proposal: Proposal, candidate: Candidate, file: Staged
+) -> Result:
+    fmt, machine, pruned = check.format, check.driver.machine, baseline.pruned
+    _obey_rules(candidate.model, fmt)
+    try:
+        answers = check.answers(file.path, check.arithmetic)
+        faults = check.kernel_faults(file.path, answers)
+        speeds = check.speeds(file.path, *([pruned.model] if pruned else []))
+        pruning = check.pruning(pruned, candidate.model, speeds[1:]) if pruned else None
+    except RunError as error:
+        raise ToolError(
+            f"the quantized model does not run, so it was not written: {error} "
+            "This is a fault in quantize; --exclude on the node named may avoid it."
+        ) from error
+    log.debug("reading the kernels")
+    native = fmt.target.provider is None and machine.provider == CPU
+    kernels = kernels_of(candidate.model, machine) if native else {}
+    result = replace(
+        check.result(answers, file.size, speeds),
+        pruning=pruning,
+        layers=tuple(layer_reports(proposal, candidate, kernels)),
+        tensors=tuple(tensor_reports(proposal.candidates.ranges, candidate.plan)),
+        refinements=refinement_counts(proposal.candidates.draft, candidate),
+    )
+    missed = (
+        _warnings(result, baseline, check, proposal.tuned) if fmt.simulated_bits is None else []
+    )
+    warnings = (*proposal.warnings, *faults, *missed)
+    return replace(result, notes=(*proposal.notes, *result.notes), warnings=warnings)
+
+
+def nothing_quantized(label: str, proposal: Proposal) -> Result:
+    reasons = sorted({choice.reason or "" for choice in proposal.choices.values()})
+    cause = f"every weighted layer stays in float ({'; '.join(reasons)})"
+    if not reasons:
+        cause = (
+            "it has no Conv, MatMul, Gemm or other layer with constant float weights. "
+            "If it is already quantized, `quantize inspect` shows how"
+        )
+    return Result(
+        status="nothing_quantized",
+        model=label,
+        error=f"{label}: nothing was quantized: {cause}.",
+        notes=proposal.notes,
+        warnings=proposal.warnings,
+    )
+
+
+def _obey_rules(model: ir.Model, fmt: Format) -> None:
+    if fmt.target.provider is None or fmt.simulated_bits is not None:
+        return
+    if broken := violations(model, fmt.target.name):
+        more = f" (and {len(broken) - 1} more)" if len(broken) > 1 else ""
+        raise InputError(
+            f"this model cannot meet the rules of --target {fmt.target.name}: {broken[0]}{more}. "
+            "Change that part of the model, or use --target cpu."
+        )
+
+
+def _warnings(result: Result, baseline: Baseline, check: Check, tuned: bool) -> list[str]:
+    tunable = check.format.precision.static_bits == 8 and not tuned
+    advice = " --tune keeps integers only where they win." if tunable else ""
+    is_random = baseline.witness.answer is None
+    found = shortfalls(replace(result, outputs=()) if is_random else result, check.gates, advice)
+    found += baseline.pruned.warnings if baseline.pruned else ()
+    if is_random:
+        found.append("The model draws random numbers, so its SQNR does not measure quantization.")
+    return found + float_kernels(result.layers, check.format)

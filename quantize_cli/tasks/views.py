@@ -1,0 +1,149 @@
+"""The ways in which an output is judged. One SQNR over all values would hide its small parts."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantize_cli.numerics.tensors import Array
+
+CONFIDENT = 0.5  # The usual threshold for showing a detection.
+_MOST_CHANNELS = 1024  # A longer axis holds positions or words, and is slow to survey.
+_GAP = 6.0
+"""Channels whose sizes differ by this factor, with none between, are different quantities."""
+_HIDING_OFFSET = 10.0
+"""A classifier's logits are centred if their mean is this many times their spread, or more."""
+_FEATURES = re.compile("embed|hidden|feature|pool|state|present|past|cache", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Channels:
+    label: str
+    axis: int
+    indices: Array
+
+    def of(self, values: Array) -> Array:
+        return np.take(values, self.indices, axis=self.axis)
+
+
+@dataclass(frozen=True)
+class Views:
+    classes: bool = False
+    """Whether the last axis holds class scores."""
+    centred: bool = False
+    small: tuple[Channels, ...] = ()
+    """Channels that are far smaller than the rest, such as scores beside boxes."""
+    scores: Channels | None = None
+    """Channels of a detector's scores: from 0 to 1, and mostly low."""
+    quantity: bool = False
+    """Whether a value can be near another, as a label cannot."""
+
+
+@dataclass
+class _Axis:
+    """Totals for each channel along one axis."""
+
+    power: Array
+    low: Array
+    high: Array
+    confident: Array
+    count: int
+
+    @classmethod
+    def of(cls, values: Array, axis: int) -> _Axis:
+        x = np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
+        power = np.square(x, dtype=np.float64).sum(axis=0)
+        return cls(power, x.min(axis=0), x.max(axis=0), (x > CONFIDENT).sum(axis=0), len(x))
+
+    def add(self, other: _Axis) -> _Axis:
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        confident, count = self.confident + other.confident, self.count + other.count
+        return _Axis(self.power + other.power, low, high, confident, count)
+
+
+@dataclass
+class Survey:
+    """What the float model's values of one output are like."""
+
+    name: str
+    shapes: set[tuple[int, ...]] = field(default_factory=set)
+    low: float = np.inf
+    offset: float = 0.0
+    spread: float = 0.0
+    _axes: dict[int, _Axis] = field(default_factory=dict)
+
+    def add(self, values: Array) -> None:
+        """`values` are finite."""
+        if values.size == 0:
+            return
+        self.shapes.add(values.shape)
+        self.low = min(self.low, float(values.min()))
+        if values.ndim == 2:
+            self.offset += float(np.square(values.mean(axis=1, dtype=np.float64)).sum())
+            self.spread += float(values.var(axis=1, dtype=np.float64).sum())
+        for axis in self._steady_axes():
+            if values.shape[axis] <= _MOST_CHANNELS:
+                totals = _Axis.of(values, axis)
+                self._axes[axis] = self._axes[axis].add(totals) if axis in self._axes else totals
+
+    def _steady_axes(self) -> list[int]:
+        ranks = {len(shape) for shape in self.shapes}
+        rank = ranks.pop() if len(ranks) == 1 else 0
+        likely = {0: [], 1: [], 2: [-1], 3: [-1, 1]}.get(rank, [1, -1])
+        return [axis for axis in likely if len({shape[axis] for shape in self.shapes}) == 1]
+
+    def views(self) -> Views:
+        axes = {axis: self._axes[axis] for axis in self._steady_axes() if axis in self._axes}
+        if not self._steady_axes():
+            return Views()
+        shape = min(self.shapes)
+        small = tuple(c for axis, totals in axes.items() for c in _small_channels(axis, totals))
+        classes = self._holds_classes(shape) and not any(c.axis == -1 for c in small)
+        scores = None
+        if len(shape) > 2 and axes and not classes:
+            axis = min(axes, key=lambda axis: shape[axis])
+            scores = _score_channels(axis, axes[axis])
+        hidden = len(shape) == 3 or self.offset > _HIDING_OFFSET**2 * self.spread
+        return Views(classes, classes and hidden and self.low < 0, small, scores)
+
+    def _holds_classes(self, shape: tuple[int, ...]) -> bool:
+        if shape[-1] < 2 or -1 not in self._steady_axes() or _FEATURES.search(self.name):
+            return False
+        vocabulary = shape[-1] > 4 * _MOST_CHANNELS and self.low < 0 and shape[1] != 1
+        return len(shape) == 2 or (len(shape) == 3 and (vocabulary or "logit" in self.name.lower()))
+
+
+def _small_channels(axis: int, totals: _Axis) -> Iterable[Channels]:
+    peaks = np.maximum(totals.high, -totals.low)
+    if totals.low.min() >= 0 and peaks.max() <= 1.001:
+        return  # All are scores, and a rare class is not another quantity.
+    order = np.argsort(totals.power, kind="stable")
+    power = totals.power[order]
+    for cut in np.flatnonzero(power[1:] > _GAP**2 * power[:-1]) + 1:
+        small = np.sort(order[:cut])
+        alive = peaks[small].max() >= min(0.05, 1e-3 * peaks.max())
+        scores = totals.low[small].min() >= 0 and peaks[small].max() <= 1 < peaks.max() / 20
+        if alive and (scores or 8 * cut >= len(order)) and cut * totals.count >= 16:
+            yield Channels(_label(small), axis, small)
+
+
+def _score_channels(axis: int, totals: _Axis) -> Channels | None:
+    sparse = (totals.low >= 0) & (totals.high <= 1.001) & (totals.confident < totals.count / 4)
+    found = np.flatnonzero(sparse & (totals.confident > 0))
+    enough = totals.confident[found].sum() >= 8
+    return Channels(f"scores over {CONFIDENT}", axis, found) if enough else None
+
+
+def _label(indices: Array) -> str:
+    runs = [
+        [i for _, i in run]
+        for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0])
+    ]
+    if len(runs) > 3:
+        return f"the {len(indices)} smallest channels"
+    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+    return f"channel{'s' * (len(indices) > 1)} {', '.join(spans)}"
