@@ -10,7 +10,7 @@ PruneScore = Literal["auto", "received", "first-token"]
 Form = Literal["qdq", "standard"]
 
 DEFAULT_FLOOR_DB = 20.0
-"""An error of a tenth. The benchmark's classifiers keep 99% of their score from about here."""
+"""An error of a tenth. A higher floor keeps more accuracy, and sends more layers to float."""
 
 
 @dataclass(frozen=True, kw_only=True)
