@@ -130,7 +130,7 @@ def _format(options: Options) -> Format:
     if wanted.blocks and options.per_tensor:
         clashes.append("--per-tensor")
     if wanted.input_scales == "dynamic" and options.form == "qdq":
-        clashes.append("--form qdq")
+        raise InputError(f"{wanted.flag} cannot go with --form qdq. Use --form standard.")
     if clashes:
         raise InputError(f"{wanted.flag} cannot go with {clashes[0]}. {runs}")
     if wanted.name not in target.formats:

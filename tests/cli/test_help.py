@@ -52,6 +52,13 @@ def test_the_manual_lists_exactly_the_flags():
     assert rows == [flag_name(name) for name in FLAGS]
 
 
+def test_the_manual_lists_the_values_of_each_choice():
+    rows = (DOCS / "cli.md").read_text().splitlines()
+    for flag in (flag for flag in FLAGS.values() if flag.choices):
+        (row,) = (row for row in rows if row.startswith(f"| `{flag_name(flag.name)} "))
+        assert ", ".join(flag.choices) in row
+
+
 @pytest.mark.parametrize("page", ["cli.md", "ci.md", "api.md", "migrating.md"])
 def test_the_docs_name_only_flags_that_exist(page):
     lines = [line for line in (DOCS / page).read_text().splitlines() if "pip " not in line]
