@@ -10,21 +10,21 @@ from typing import BinaryIO, TypeAlias, Unpack
 import onnx
 
 from quantize_cli import pipeline
-from quantize_cli.data.sample import DataSource, Samples
+from quantize_cli.data.sample import DataSource
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.drivers.single_call import SingleCall
 from quantize_cli.errors import InputError
-from quantize_cli.graph.load import Source, external_files
+from quantize_cli.graph.load import Source
 from quantize_cli.pipeline import Job
-from quantize_cli.recipe.files import Use, default_output, files_read, refuse_overlap
+from quantize_cli.recipe.files import Use, default_output
 from quantize_cli.recipe.keywords import Settings, StrPath, make_options
 from quantize_cli.recipe.options import Gates, Options
-from quantize_cli.recipe.resolve import Recipe, idle_options, resolve
+from quantize_cli.recipe.resolve import Recipe, resolve
 from quantize_cli.result import Analysis, Result, Size
 from quantize_cli.runtime.session import Machine
+from quantize_cli.stages.inputs import refuse_overwriting
 from quantize_cli.stages.load import load_model, samples_for
 from quantize_cli.support.atomic import check_writable, staging_folder
-from quantize_cli.support.lazy import chain
 from quantize_cli.support.scratch import ScratchFile
 from quantize_cli.verify.gates import check_measurable
 
@@ -68,16 +68,15 @@ def quantize(
     )
     job = _job(load_model(given), data, eval_data, recipe)
     check_measurable(recipe, job.samples, job.driver.machine)
-    warnings = idle_options(recipe)
     if isinstance(destination, Path):
-        kept = _kept(job, destination) if skip_existing else None
-        result = kept or pipeline.run(job, destination)
-    elif destination is None:
-        result = pipeline.run(job, None)
-        warnings += ("Nothing was written: pass output= a path or a binary file object.",)
-    else:
-        result = _run_into(job, destination)
-    return dataclasses.replace(result, warnings=(*warnings, *result.warnings))
+        return (_kept(job, destination) if skip_existing else None) or pipeline.run(
+            job, destination
+        )
+    if destination is not None:
+        return _run_into(job, destination)
+    result = pipeline.run(job, None)
+    unwritten = "Nothing was written: pass output= a path or a binary file object."
+    return dataclasses.replace(result, warnings=(unwritten, *result.warnings))
 
 
 def compare(
@@ -94,10 +93,9 @@ def compare(
     """
     recipe = checked_recipe(options)
     source, candidate = load_model(_path_or_proto(model)), load_model(_path_or_proto(other))
-    job = _job(source, data, eval_data, recipe)
+    reading = dataclasses.replace(recipe.data, compares=True, scores_search=False)
+    job = _job(source, data, eval_data, dataclasses.replace(recipe, data=reading))
     check_measurable(recipe, job.samples, job.driver.machine)
-    if eval_data is None and job.samples.metric is None:
-        job = dataclasses.replace(job, samples=_all_for_checking(job.samples))
     return dataclasses.replace(pipeline.compare(job, candidate), output=candidate.label)
 
 
@@ -115,8 +113,7 @@ def analyze(
     recipe = checked_recipe(options)
     given = _path_or_proto(model)
     _check_writes(None, given, recipe.options, {**options, "data": data, "eval_data": eval_data})
-    analysis = pipeline.analyze(_job(load_model(given), data, eval_data, recipe))
-    return dataclasses.replace(analysis, warnings=(*idle_options(recipe), *analysis.warnings))
+    return pipeline.analyze(_job(load_model(given), data, eval_data, recipe))
 
 
 def checked_recipe(given: Mapping[str, object]) -> Recipe:
@@ -163,15 +160,9 @@ def _check_writes(
     options: Options,
     settings: Mapping[str, object],
 ) -> None:
-    written, read = [Use(path, "a statistics file") for path in options.stats], files_read(settings)
+    written = [Use(path, "a statistics file") for path in options.stats]
     written += [Use(destination, "the output")] if isinstance(destination, Path) else []
-    if isinstance(model, Path):
-        weights = external_files(model) if any(use.path.exists() for use in written) else ()
-        read += [
-            Use(model, "the model"),
-            *(Use(x, f"the weights of {model}") for x in weights),
-        ]
-    refuse_overlap(written, read)
+    refuse_overwriting(written, [model] if isinstance(model, Path) else [], settings)
     if isinstance(destination, Path):
         check_writable(destination)
     if len(options.stats) == 1 and not os.path.exists(options.stats[0]):
@@ -183,12 +174,6 @@ def _job(
 ) -> Job:
     samples = samples_for(source, data, eval_data, recipe.data)
     return Job(source, samples, recipe, _driver(recipe.options))
-
-
-def _all_for_checking(samples: Samples) -> Samples:
-    """A comparison calibrates nothing, so it has no use for a hold-out."""
-    check = chain([samples.calibration, samples.check]) if samples.held_out else samples.check
-    return dataclasses.replace(samples, calibration=(), check=check)
 
 
 def _kept(job: Job, output: Path) -> Result | None:

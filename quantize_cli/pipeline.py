@@ -2,18 +2,23 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
+import onnx_ir as ir
+
+from quantize_cli.audit.coverage import coverage_of
 from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.emit.provenance import record_of
 from quantize_cli.errors import QuantizeError
 from quantize_cli.graph.load import Source
 from quantize_cli.graph.save import staged
+from quantize_cli.plan.outputs import independent_outputs, selected_outputs
 from quantize_cli.plan.types import all_float
-from quantize_cli.recipe.resolve import Recipe
+from quantize_cli.recipe.resolve import Recipe, idle_options
 from quantize_cli.result import Analysis, Result
 from quantize_cli.search.candidates import Proposal
 from quantize_cli.stages.calibrate import calibrated
@@ -23,9 +28,12 @@ from quantize_cli.stages.prepare import Baseline, prepared
 from quantize_cli.stages.rescale import rescaled
 from quantize_cli.stages.search import analyzed, searched
 from quantize_cli.stages.verify import nothing_quantized, verified
+from quantize_cli.support.printable import printable
 from quantize_cli.tasks import task_named
+from quantize_cli.tasks.task import TaskSetup
 from quantize_cli.verify.check import Check
 from quantize_cli.verify.gates import apply_gates
+from quantize_cli.verify.shortfalls import with_shortfalls
 
 
 @dataclass(frozen=True)
@@ -37,9 +45,12 @@ class Job:
     recipe: Recipe
     driver: Driver
 
+    @cached_property
     def check(self) -> Check:
-        how = task_named(self.recipe.task), self.recipe.format, self.recipe.gates
-        return Check(self.source, self.samples, self.driver, *how)
+        model, recipe = self.source.model, self.recipe
+        setup = TaskSetup(independent_outputs(model), selected_outputs(model))
+        make_task = partial(task_named(recipe.task), setup=setup)
+        return Check(self.source, self.samples, self.driver, make_task, recipe.format, recipe.gates)
 
     def record(self) -> dict[str, str]:
         provider = self.driver.machine.provider
@@ -51,17 +62,17 @@ def run(job: Job, output: Path | None) -> Result:
     started, recipe = time.perf_counter(), job.recipe
     with _naming(job.source.label):
         baseline, proposal = _proposed(job)
-        if all_float(proposal.choices):
+        if all_float(proposal.choices) and not baseline.keeps_trained_scales:
             return nothing_quantized(job.source.label, proposal)
-        proposal = searched(proposal, baseline, job.source.model, job.samples, recipe)
+        proposal = searched(proposal, baseline, job.check, recipe)
         candidate = proposal.candidates.build(proposal.choices)
         candidate.model.metadata_props.update(job.record())
         with staged(candidate.model, output) as file:
-            result = verified(job.check(), baseline, proposal, candidate, file)
+            result = verified(job.check, baseline, proposal, candidate, file)
             result = replace(
                 result, output=str(output) if output else None, method=recipe.ranges.method
             )
-            result = apply_gates(result, recipe.gates)
+            result = _verdict(result, candidate.model, (*baseline.doubts, *proposal.doubts), job)
             if result.status == "ok":
                 file.commit()
     return replace(result, seconds=time.perf_counter() - started)
@@ -70,19 +81,27 @@ def run(job: Job, output: Path | None) -> Result:
 def analyze(job: Job) -> Analysis:
     with _naming(job.source.label):
         baseline, proposal = _proposed(job)
-        return analyzed(proposal, baseline, job.source, job.samples, job.recipe)
+        return analyzed(proposal, baseline, job.check, job.recipe)
 
 
 def compare(job: Job, other: Source) -> Result:
     started = time.perf_counter()
     with _naming(job.source.label):
-        result = apply_gates(compared(job.check(), other), job.recipe.gates)
+        job.check.refuse_useless_score()
+        result = _verdict(compared(job.check, other), other.model, (), job)
     return replace(result, seconds=time.perf_counter() - started)
+
+
+def _verdict(result: Result, model: ir.Model, doubts: Sequence[str], job: Job) -> Result:
+    result = replace(result, warnings=(*idle_options(job.recipe), *result.warnings))
+    result = with_shortfalls(result, coverage_of(model), (*doubts, *job.check.doubts()), job.recipe)
+    return apply_gates(result, job.recipe.gates)
 
 
 def _proposed(job: Job) -> tuple[Baseline, Proposal]:
     source, samples, recipe, driver = job.source, job.samples, job.recipe, job.driver
     baseline = prepared(source.model, samples, recipe.format, recipe.pruning, driver)
+    job.check.refuse_useless_score()
     draft = planned(baseline, recipe.scope, recipe.format)
     draft = rescaled(draft, baseline.witness, samples, recipe)
     return baseline, calibrated(draft, source.sha256, samples, recipe, driver)
@@ -95,5 +114,5 @@ def _naming(label: str) -> Iterator[None]:
         yield
     except QuantizeError as error:
         if not str(error).startswith(label):
-            error.args = (f"{label}: {error}",)
+            error.args = (f"{printable(label)}: {error}",)
         raise

@@ -1,5 +1,6 @@
 """What a run found. Plain frozen data: every report is rendered from it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -29,7 +30,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Speed:
-    """Medians of interleaved timings; `low` and `high` are a 95% interval for `speedup`."""
+    """From interleaved timings: `speedup` is the median ratio, from `low` to `high` at 95%."""
 
     float_ms: float
     quantized_ms: float
@@ -54,6 +55,14 @@ class OutputQuality:
     """The share, from 0 to 1, of decisions that stayed the same."""
     agreement_kind: str | None = None
     """Which decisions: "top-1", "scores over 0.5" or "exact"."""
+    no_evidence: str | None = None
+    """What the float model gives on every sample, where that proves nothing: "empty", "the same"
+    or "NaN or infinite". `sqnr_db` is then NaN, unless the result is plainly wrong."""
+
+    @property
+    def rank(self) -> float:
+        """For putting the worst first. No evidence is worse than any figure."""
+        return -math.inf if math.isnan(self.sqnr_db) else self.sqnr_db
 
 
 @dataclass(frozen=True)
@@ -169,6 +178,10 @@ class Result:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     seconds: float = 0.0
+    unmet: tuple[str, ...] = ()
+    """Which of "smaller", "faster" and "right" was not achieved. Each has a warning."""
+    quantized_share: float | None = None
+    """The share of all the model's weights that are stored in 8 bits or fewer."""
 
     @property
     def exit_code(self) -> int:
@@ -176,8 +189,8 @@ class Result:
 
     @property
     def sqnr_db(self) -> float | None:
-        """That of the worst output."""
-        return min((output.sqnr_db for output in self.outputs), default=None)
+        """That of the worst output. NaN, which passes no comparison, if one has no evidence."""
+        return min(self.outputs, key=lambda output: output.rank).sqnr_db if self.outputs else None
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,8 @@ def inspect_model(source: Source, machine: Machine, target: str | None) -> Inspe
             if key.startswith(_PROVENANCE_PREFIX)
         },
         layers=tuple(
-            _describe(layer, kernels.get(name_of(node))) for node, layer in subject.layers.items()
+            describe_layer(layer, kernels.get(name_of(node)))
+            for node, layer in subject.layers.items()
         ),
         provider=machine.provider,
         load_error=load_error,
@@ -126,7 +127,7 @@ def _type_name(dtype: ir.DataType | None) -> str | None:
     return None if dtype is None else _TYPE_NAMES.get(dtype, dtype.name.lower())
 
 
-def _describe(layer: StoredLayer, kernel: Kernel | None) -> InspectedLayer:
+def describe_layer(layer: StoredLayer, kernel: Kernel | None) -> InspectedLayer:
     return InspectedLayer(
         name=name_of(layer.node),
         op_type=layer.node.op_type,

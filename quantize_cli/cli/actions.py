@@ -7,7 +7,7 @@ from typing import Any
 
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.outcome import attempt, publish
-from quantize_cli.recipe.files import Use, files_read, refuse_overlap
+from quantize_cli.recipe.files import Use
 from quantize_cli.recipe.keywords import READERS, make_options
 
 
@@ -40,14 +40,12 @@ def analyze_model(models: Sequence[Path], settings: Mapping[str, Any], console: 
     from quantize_cli.api import analyze
     from quantize_cli.cli import overrides_file
     from quantize_cli.report.analysis import analysis_json, analysis_text
-    from quantize_cli.report.words import printable
+    from quantize_cli.support.printable import printable
 
     model = models[0]
     output = Path(settings.get("output", model.parent / f"{model.stem}.overrides.toml"))
-    refuse_overlap(
-        [Use(output, "the overrides file to write")],
-        [*inputs_of(models, settings), *_statistics(settings)],
-    )
+    written = [Use(output, "the overrides file to write")]
+    refuse_losses(written, models, settings, *_statistics(settings))
     overrides_file.check(output)
     with console.working():
         analysis = analyze(model, **api_arguments(settings))
@@ -69,9 +67,13 @@ def api_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def inputs_of(models: Sequence[Path], settings: Mapping[str, Any]) -> list[Use]:
+def refuse_losses(
+    written: Sequence[Use], models: Sequence[Path], settings: Mapping[str, Any], *others: Use
+) -> None:
+    from quantize_cli.stages.inputs import refuse_overwriting
+
     config = [Use(Path(settings["config"]), "the settings file")] if "config" in settings else []
-    return [*(Use(model, "an input model") for model in models), *config, *files_read(settings)]
+    refuse_overwriting(written, models, settings, *config, *others)
 
 
 def checked_reports(models: Sequence[Path], settings: Mapping[str, Any]) -> list[Path]:
@@ -80,10 +82,9 @@ def checked_reports(models: Sequence[Path], settings: Mapping[str, Any]) -> list
 
     reports = list(dict.fromkeys(map(Path, settings.get("report", ()))))
     output = [Use(Path(settings["output"]), "the output")] if "output" in settings else []
-    refuse_overlap(
-        [Use(path, "a report") for path in reports],
-        [*inputs_of(models, settings), *_statistics(settings), *output],
-    )
+    written = [Use(path, "a report") for path in reports]
+    if written:
+        refuse_losses(written, models, settings, *_statistics(settings), *output)
     for path in reports:
         check_report_path(path)
     return reports

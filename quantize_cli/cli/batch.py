@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quantize_cli.cli.actions import api_arguments, checked_reports, inputs_of
+from quantize_cli.cli.actions import api_arguments, checked_reports, refuse_losses
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.outcome import attempt, failure, publish
 from quantize_cli.errors import InputError
-from quantize_cli.recipe.files import Use, default_output, refuse_overlap
+from quantize_cli.recipe.files import Use, default_output
 from quantize_cli.recipe.keywords import READERS
 from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.values import suggestion
@@ -66,7 +66,7 @@ def _plan(
         )
     outputs = {model: _output_of(model, settings, options) for model in models}
     written = [Use(output, f"the output for {model}") for model, output in outputs.items()]
-    refuse_overlap(written, inputs_of(models, settings))
+    refuse_losses(written, models, settings)
     return outputs
 
 

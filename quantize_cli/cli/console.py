@@ -13,6 +13,7 @@ from typing import TextIO
 import click
 
 from quantize_cli.errors import InputError
+from quantize_cli.support.printable import printable
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Console:
     def warn(self, messages: Iterable[str]) -> None:
         if not self.quiet:
             for message in messages:
-                self._tell("warning", "yellow", message)
+                self._tell("warning", "yellow", printable(message))
 
     def error(self, message: str) -> None:
         self._tell("error", "red", message)
@@ -50,8 +51,6 @@ class Console:
                 _write(sys.stderr, "".join(traceback.format_exception(error)))
 
     def _tell(self, label: str, color: str, message: str) -> None:
-        from quantize_cli.report.words import printable
-
         heading = f"{label}:"
         if _takes_color(sys.stderr):
             heading = click.style(heading, fg=color, bold=True)
@@ -116,13 +115,18 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+class _PrintableFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
 @contextlib.contextmanager
 def _logging(verbose: bool) -> Iterator[None]:
     from quantize_cli.support.progress import log
 
     # Without any handler, Python would print the warnings that libraries log.
     handler = logging.StreamHandler(sys.stderr) if verbose else logging.NullHandler()
-    handler.setFormatter(logging.Formatter("[%(relativeCreated)7.0f ms] %(message)s"))
+    handler.setFormatter(_PrintableFormatter("[%(relativeCreated)7.0f ms] %(message)s"))
     level = log.level
     log.setLevel(logging.DEBUG if verbose else level)
     logging.root.addHandler(handler)

@@ -122,6 +122,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("max_drop", "PERCENT", "Fail if the task score loses more than this share."),
         Flag("min_speedup", "X", "Fail if the result is not this many times faster."),
         Flag("max_size", "SIZE", "Fail if the result is larger, as in 500KB or 25MB."),
+        Flag("strict", None, "Fail if there is any warning."),
     ),
 }
 

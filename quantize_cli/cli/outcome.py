@@ -9,6 +9,7 @@ from quantize_cli.cli import signals
 from quantize_cli.cli.console import Console
 from quantize_cli.errors import InputError, QuantizeError
 from quantize_cli.result import Result
+from quantize_cli.support.printable import printable
 
 
 def failure(error: Exception, model: str, console: Console, *, named: bool = False) -> Result:
@@ -55,9 +56,13 @@ def publish(results: Sequence[Result], console: Console, reports: Iterable[Path]
 
 
 def _problems(result: Result) -> list[str]:
-    missed = [f"--{gate.name} missed: {gate.message}" for gate in result.gates if not gate.passed]
+    missed = [
+        f"--{gate.name} missed: {printable(gate.message)}"
+        for gate in result.gates
+        if not gate.passed
+    ]
     if result.error:
-        return [*missed, result.error]
+        return [*missed, printable(result.error)]
     if result.status == "nothing_quantized":
         return [f"{result.model}: nothing could be quantized, so nothing was written."]
     return missed
@@ -68,12 +73,12 @@ def _message(error: Exception, console: Console) -> str:
         return str(error)
     if isinstance(error, click.UsageError):
         command = error.ctx.command_path if error.ctx else "quantize"
-        return f"{error.format_message()} See '{command} --help'."
+        return f"{printable(error.format_message())} See '{command} --help'."
     if isinstance(error, MemoryError):
         return "Out of memory. Free some, or lower --batch-size, --threads or --input-shape."
     advice = "" if console.verbose else " Run again with -v for the traceback."
-    return f"A fault in quantize: {type(error).__name__}: {error}.{advice}"
+    return f"A fault in quantize: {type(error).__name__}: {printable(str(error))}.{advice}"
 
 
 def _about(model: str, message: str) -> str:
-    return message if message.startswith(model) else f"{model}: {message}"
+    return message if message.startswith(model) else f"{printable(model)}: {message}"

@@ -74,6 +74,8 @@ class Command(click.Command):
         )
         given = (ctx.params[str(argument.name)] for argument in self.models)
         names = [name for item in given for name in (item if isinstance(item, tuple) else [item])]
+        if self.models[0].nargs == -1:
+            names = [match for name in names for match in _expanded(name)]
         return self.action([Path(name) for name in names], settings, console)
 
     def _settings(self, ctx: click.Context) -> dict[str, Any]:
@@ -126,6 +128,11 @@ class Command(click.Command):
         if commands and not glob.glob(glob.escape(os.path.expanduser(typed)) + "*"):
             return [CompletionItem(name) for name in commands]
         return [CompletionItem(typed, type="file")]
+
+
+def _expanded(name: str) -> list[str]:
+    """Windows' shells leave wildcards to the program. Options keep theirs, which match nodes."""
+    return [name] if os.path.lexists(name) else sorted(glob.glob(name)) or [name]
 
 
 def _option(flag: Flag) -> click.Option:

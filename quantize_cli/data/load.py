@@ -38,18 +38,21 @@ def load_samples(
     if not inputs:
         raise InputError(f"{model_path or 'The model'}: has no inputs, so it cannot be given data.")
     judging = replace(context, stream_limit=MAX_STREAMED_EVALUATION) if scored else context
-    evaluation = _open(eval_data, judging, "eval_data")
-    if data is eval_data and evaluation is not None:
-        pool: Pool | None = evaluation  # An iterator cannot be read a second time.
-    else:
-        pool = _open(data, context if evaluation else judging, "data") or open_default(context)
-    if pool is None and (options.calibrates or (scored and evaluation is None)):
+    # The data comes first, because its tables set the order of the columns for all others.
+    same = data is eval_data  # An iterator cannot be read a second time.
+    pool = _open(data, judging if same or eval_data is None else context, "data")
+    if pool is None and not (options.compares and eval_data is not None):
+        pool = open_default(context)
+    evaluation = pool if same and data is not None else _open(eval_data, judging, "eval_data")
+    if pool is None and evaluation is None and (options.calibrates or scored):
         raise _no_data(context)
-    if evaluation is None and (scored or options.scores_search):
+    if pool is None and options.calibrates and not options.compares:
+        raise _no_data(context)
+    if evaluation is None and (scored or options.needs_score or options.compares):
         evaluation = pool
     if evaluation is not None:
-        return _evaluated(pool, evaluation, context)
-    if options.scores_search:
+        return _evaluated(None if options.compares else pool, evaluation, context)
+    if options.needs_score:
         raise _no_metric()
     if pool is None:
         pool = Pool("made-up values", made_up(_TIMING_SAMPLES, context), synthetic=True)
@@ -75,7 +78,7 @@ def _open(source: DataSource | None, context: Context, label: str) -> Pool | Non
 def _evaluated(pool: Pool | None, evaluation: Pool, context: Context) -> Samples:
     options = context.options
     metric_for = choose_metric(evaluation, context)
-    if metric_for is None and options.scores_search:
+    if metric_for is None and options.needs_score:
         raise _no_metric()
     count = len(evaluation.samples) if metric_for else options.samples
     check = spread(evaluation.samples, count, options.seed)
@@ -133,15 +136,17 @@ def _briefly(remarks: Sequence[str], most: int = 12) -> tuple[str, ...]:
 def _no_data(context: Context) -> InputError:
     model = context.model_path
     folder = Path(DEFAULT_FOLDER) / (model.stem if model else "")
+    compares = context.options.compares
+    wanted = "are no samples to compare on" if compares else "is no calibration data"
+    without = "Quantizing with --mode dynamic or weights needs none; " * (not compares)
     return InputError(
-        f"{model or 'The model'}: there is no calibration data. "
-        f"It takes {show_inputs(context.inputs)}.\n"
-        "Give about a hundred real samples in one of these ways:\n"
-        "  --data PATH               .npy or .npz arrays, images, text, audio or CSV\n"
-        "  --data INPUT=PATH         once for each input\n"
-        "  --data FILE.py:function   a function that yields feeds\n"
-        f"  files in {folder}/, beside the model or in the working folder\n"
-        "Quantizing with --mode dynamic or weights needs none; --data random tries size and speed."
+        f"{model or 'The model'}: there {wanted}. It takes {show_inputs(context.inputs)}.",
+        "Give about a hundred real samples in one of these ways:",
+        "  --data PATH               .npy or .npz arrays, images, text, audio or CSV",
+        "  --data INPUT=PATH         once for each input",
+        "  --data FILE.py:function   a function that yields feeds",
+        f"  files in {folder}/, beside the model or in the working folder",
+        f"{without}--data random tries size and speed.",
     )
 
 

@@ -71,13 +71,11 @@ class Context:
     """How many feeds to take from an iterator, which may be endless."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    columns: dict[str, tuple[Path, list[str]]] = field(default_factory=dict)
+    """For an input that a table feeds: the first such table, and its columns in their order."""
 
     def beside_model(self, name: str) -> Path | None:
-        """A companion file. Hub repositories keep it one level above their `onnx` folder."""
-        if self.model_path is None:
-            return None
-        folder = self.model_path.absolute().parent
-        folders = [self.model_path.parent, *([folder.parent] if folder.name == "onnx" else [])]
+        folders = companion_folders(self.model_path) if self.model_path else []
         return next((place / name for place in folders if (place / name).is_file()), None)
 
     def config(self, name: str) -> dict[str, Any]:
@@ -112,6 +110,12 @@ class Samples:
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256("".join(self.calibration_ids).encode()).hexdigest()
+
+
+def companion_folders(model: Path) -> list[Path]:
+    """Where a model's other files lie. Hub repositories keep them above their `onnx` folder."""
+    folder = model.absolute().parent
+    return [model.parent, *([folder.parent] if folder.name == "onnx" else [])]
 
 
 def feeds_of(samples: Sequence[Sample]) -> Sequence[Feed]:

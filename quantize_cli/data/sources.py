@@ -61,10 +61,15 @@ def open_source(source: DataSource, context: Context, label: str) -> Pool:
     )
 
 
+def default_folders(models: Sequence[Path]) -> list[Path]:
+    roots = [*(model.parent / DEFAULT_FOLDER for model in models), Path(DEFAULT_FOLDER)]
+    return list(filter(os.path.isdir, roots))
+
+
 def open_default(context: Context) -> Pool | None:
     """The model's own folder under calibration_data, or else the loose files there."""
     model = context.model_path
-    roots = [*([model.parent / DEFAULT_FOLDER] if model else []), Path(DEFAULT_FOLDER)]
+    roots = default_folders([model] if model else [])
     places = [(root / model.stem, True) for root in roots] if model else []
     for folder, nested in places + [(root, False) for root in roots]:
         files = list_files(folder, nested=nested) if os.path.isdir(folder) else []

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from quantize_cli.drivers.answers import as_arrays
 from quantize_cli.drivers.tapping import Pass
 from quantize_cli.errors import InputError
+from quantize_cli.graph.draws import with_fixed_draws
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.runtime.session import Machine, Optimize, RunError, Session, worker_session
 from quantize_cli.support.parallel import ordered_map
@@ -40,8 +41,11 @@ class Driver(ABC):
         optimize: Optimize = "all",
         label: str | None = None,
     ) -> Iterator[Feed]:
-        """In order, with the samples side by side on the cores. A label shows progress."""
-        session = worker_session(model, self.machine, optimize)
+        """In order, with the samples side by side on the cores. A label shows progress.
+
+        A model in memory gets the same random numbers as every other, so that they can be compared.
+        """
+        session = worker_session(_repeatable(model), self.machine, optimize)
 
         def work(index: int) -> Feed:
             return as_arrays(self.answer(session, samples[index]))
@@ -59,6 +63,10 @@ class Driver(ABC):
     ) -> Pass:
         """A way to read inner tensors on these samples, in this model or a rewrite of it."""
         return Pass(self.calls(model, samples), self.machine, label, batch_size, optimize)
+
+
+def _repeatable(model: ir.Model | Path) -> ir.Model | Path:
+    return model if isinstance(model, Path) else with_fixed_draws(model)
 
 
 def unusable_sample(error: RunError) -> InputError:

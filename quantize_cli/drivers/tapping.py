@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from quantize_cli.graph.draws import with_fixed_draws
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.runtime.session import Machine, Optimize, RunError, Session, worker_session
 from quantize_cli.runtime.taps import with_taps
@@ -29,7 +30,7 @@ class Pass:
         self, model: ir.Model, tensors: Collection[str], visit: Callable[[int, Feed, Feed], Outcome]
     ) -> Iterator[Outcome]:
         """`visit(index, feed, tensors)` for each feed, called on worker threads."""
-        tapped, outputs = with_taps(model, tensors)
+        tapped, outputs = with_taps(with_fixed_draws(model), tensors)
         if not outputs:
             return
         session, feeds = worker_session(tapped, self.machine, self.optimize), self.feeds

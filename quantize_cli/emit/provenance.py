@@ -24,7 +24,7 @@ _VERSION_KEY = "quantize.version"
 
 # Any other option is recorded, so a new one is safe by default. --min-sqnr and --max-drop are
 # absent from this list because they steer the precision search.
-_WITHOUT_EFFECT = frozenset({"batch_size", "threads", "stats", "min_speedup", "max_size"})
+_WITHOUT_EFFECT = frozenset({"batch_size", "threads", "stats", "min_speedup", "max_size", "strict"})
 
 
 def is_own_output(path: Path) -> bool:

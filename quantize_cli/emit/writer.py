@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.graph.edit import Builder, name_of
+from quantize_cli.graph.rewrite import move_initializer
 from quantize_cli.graph.store import fingerprint
 from quantize_cli.numerics.affine import quantize
 from quantize_cli.numerics.masks import HUGE, SOFT_MASK
@@ -16,6 +17,7 @@ from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.types import Plan, RoundedWeight
 
 T = TypeVar("T")
+_WORTH_SHARING = 256  # Bytes. Smaller constants stay beside their readers, where fusions look.
 
 
 class Writer(Builder):
@@ -24,14 +26,22 @@ class Writer(Builder):
         self.plan, self.ranges, self.target = plan, ranges, ranges.format.target
         self.simulates = ranges.format.simulated_bits is not None
         self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
+        self._main, self._weights = model.graph, dict[str, ir.Value]()
         self._shared: dict[tuple[ir.Graph, Hashable], object] = {}
 
     def const(self, values: Array | np.generic | ir.TensorProtocol, hint: str = "c") -> ir.Value:
-        """Equal constants are stored once in each graph."""
+        """Equal constants are stored once: in the main graph, if two graphs read a large one."""
         tensor = (
             ir.Tensor(np.asarray(values)) if isinstance(values, np.ndarray | np.generic) else values
         )
-        return self.shared(fingerprint(tensor), partial(super().const, tensor, hint))
+        key = fingerprint(tensor)
+        if tensor.nbytes < _WORTH_SHARING:
+            return self.shared(key, partial(super().const, tensor, hint))
+        if key not in self._weights:
+            self._weights[key] = super().const(tensor, hint)
+        elif self._weights[key].graph is not self._graph:
+            move_initializer(self._weights[key], self._main)
+        return self._weights[key]
 
     def round_trip(self, x: ir.Value, scale: float, zero_point: int, bits: int) -> ir.Value:
         """Quantize, then dequantize."""

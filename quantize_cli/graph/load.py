@@ -133,15 +133,23 @@ def _to_ir(proto: onnx.ModelProto, external: ExternalData) -> ir.Model:
     in_order = check_wiring(proto)
     set_map_types_aside(proto)
     _drop_initializers_from_inputs(proto)
-    for entry in proto.opset_import:
-        if entry.domain in protos.STANDARD_DOMAINS:
-            entry.domain = ""
+    _import_each_domain_once(proto)
     model = unpack(proto, external)
     if not in_order:
         model.graph.sort()
     if any(graph.initializers for graph in model.graphs()):
         model.ir_version = max(model.ir_version, 4)  # before 4, each had to be an input too
     return model
+
+
+def _import_each_domain_once(proto: onnx.ModelProto) -> None:
+    """Exporters repeat a domain, or use both names of the standard one. The last entry counts."""
+    versions = {
+        "" if entry.domain in protos.STANDARD_DOMAINS else entry.domain: entry.version
+        for entry in proto.opset_import
+    }
+    del proto.opset_import[:]
+    proto.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in versions.items())
 
 
 def _drop_initializers_from_inputs(proto: onnx.ModelProto) -> None:
@@ -163,7 +171,10 @@ def _root_cause(error: BaseException) -> str:
 def external_files(path: Path) -> set[Path]:
     """Where the model says that its weights are. None for a file that is not a model."""
     try:
-        proto = onnx.ModelProto.FromString(_read(path))
+        content = _read(path)
+        if b"location" not in content:  # Spares most models the parsing.
+            return set()
+        proto = onnx.ModelProto.FromString(content)
     except (InputError, DecodeError):
         return set()  # Loading the model will say what is wrong with it.
     names = {protos.external_entries(tensor).get("location") for tensor in protos.tensors(proto)}

@@ -91,3 +91,10 @@ def follow_with(
 
 def swap_last_axes(rank: int) -> list[int]:
     return [*range(rank - 2), rank - 1, rank - 2]
+
+
+def move_initializer(value: ir.Value, graph: ir.Graph) -> None:
+    assert isinstance(value.graph, ir.Graph)
+    if value.graph is not graph:
+        del value.graph.initializers[name_of(value)]
+        graph.register_initializer(value)

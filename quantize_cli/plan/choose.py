@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import is_op, name_of
 from quantize_cli.numerics.weights import WeightFormat
+from quantize_cli.plan.arithmetic import arithmetic_reason, has_no_large_layer
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.operators import AMPLIFIERS
 from quantize_cli.plan.overrides import Overrides
@@ -39,7 +40,11 @@ def weight_format(layer: Layer, spec: PrecisionSpec, fmt: Format) -> WeightForma
     if fmt.simulated_bits is not None:
         return WeightFormat(fmt.simulated_bits, per_tensor)
     # A Conv with one channel in and out of each group has a kernel that sums no pairs.
-    paired = spec.multiplies_bytes and not layer.is_depthwise
+    # A shared weight gets the same codes in each layer that reads it, however that computes.
+    in_bytes = spec.multiplies_bytes or (
+        layer.is_product and layer.weight.shared and fmt.precision.multiplies_bytes
+    )
+    paired = in_bytes and not layer.is_depthwise
     return WeightFormat(spec.weight_bits, per_tensor, pair_safe=fmt.target.pair_safe and paired)
 
 
@@ -47,10 +52,11 @@ def first_choices(
     model: ir.Model, layers: Mapping[str, Layer], fmt: Format, excluded: Mapping[str, str]
 ) -> dict[str, Choice]:
     nodes = {name_of(node): node for node in model.graph.all_nodes()}
+    all_small = has_no_large_layer(layers.values())
     choices = {
         name: Choice("float", excluded[name], pinned=True)
         if name in excluded
-        else _choose(layer, nodes[name], fmt.precision, fmt.target)
+        else _choose(layer, nodes[name], fmt, all_small)
         for name, layer in layers.items()
     }
     mirrors = table_mirrors(layers) if fmt.precision.blocks else ()
@@ -58,9 +64,14 @@ def first_choices(
     return choices | {name: tied for name in mirrors if choices[name].spec.blocks}
 
 
-def _choose(layer: Layer, node: ir.Node, wanted: PrecisionSpec, target: Target) -> Choice:
+def _choose(layer: Layer, node: ir.Node, fmt: Format, all_small: bool) -> Choice:
+    wanted, target = fmt.precision, fmt.target
     if not all(_has_ordinary_values(weight.tensor) for weight in layer.weights):
         return Choice("float", "its weights hold masks or non-finite values")
+    if arithmetic := arithmetic_reason(layer, node, all_small):
+        most_exact = Choice(target.steps[-1], arithmetic)
+        if possible(layer, most_exact.precision, target):
+            return most_exact
     if not possible(layer, wanted.name, target):
         reason = f"no {wanted.name} kernel for this {layer.op_type} on {target.name}"
         return Choice("weights", None if layer.kind == "table" else reason)

@@ -10,6 +10,7 @@ from typing import Any
 from quantize_cli.errors import InputError
 from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.support.files import MAX_CONFIG_BYTES, parse_toml, read_limited
+from quantize_cli.support.printable import is_hidden
 
 VERSION = 1
 _KEYS = ("version", "share", "precision", "range")
@@ -90,4 +91,5 @@ def overrides_text(overrides: Overrides, comments: Mapping[str, str]) -> str:
 
 
 def _literal(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(f"\\U{ord(c):08x}" if is_hidden(c) else c for c in text)

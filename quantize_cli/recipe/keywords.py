@@ -93,6 +93,7 @@ class Settings(TypedDict, total=False):
     max_drop: Annotated[float | None, _drop]
     min_speedup: Annotated[float | None, _speedup]
     max_size: Annotated[int | str | None, values.byte_count]
+    strict: Annotated[bool, flag]
 
 
 READERS: Mapping[str, ValueReader[Any]] = {

@@ -67,6 +67,7 @@ class Gates:
     max_drop: float | None = None
     min_speedup: float | None = None
     max_size: int | None = None
+    strict: bool = False
 
     @property
     def floor_db(self) -> float:

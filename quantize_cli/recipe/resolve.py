@@ -27,6 +27,9 @@ class DataOptions(Reading):
     """Whether the run cannot do without samples."""
     scores_search: bool
     """Whether the search needs evaluation samples of its own, and a score on them."""
+    needs_score: bool
+    compares: bool = False
+    """Whether the samples only judge, so that none is set aside to calibrate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,7 @@ def resolve(options: Options) -> Recipe:
             **vars(_part(Reading, options)),
             calibrates=bool(precision.static_bits),
             scores_search=options.max_drop is not None,
+            needs_score=options.max_drop is not None,
         ),
         pruning=_part(PruneOptions, options),
         scope=_part(Scope, options),

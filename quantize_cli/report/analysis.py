@@ -4,6 +4,7 @@ from quantize_cli.report import summary, terminal, words
 from quantize_cli.report.as_json import document, plain
 from quantize_cli.report.summary import Row
 from quantize_cli.result import Analysis
+from quantize_cli.support.printable import printable
 
 _SHOWN = 20
 
@@ -32,7 +33,7 @@ def analysis_text(analysis: Analysis, *, verbose: bool = False) -> str:
         for layer in shown
     ]
     lines = [
-        f"{words.printable(analysis.model)}: {sqnr} with every layer quantized",
+        f"{printable(analysis.model)}: {sqnr} with every layer quantized",
         *terminal.labelled(rows),
         "",
         *terminal.table(

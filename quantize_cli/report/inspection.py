@@ -10,6 +10,7 @@ from quantize_cli.report import terminal, words
 from quantize_cli.report.as_json import document, plain
 from quantize_cli.report.layers import kernel_counts, kernel_lines
 from quantize_cli.report.summary import Row
+from quantize_cli.support.printable import printable
 
 if TYPE_CHECKING:
     from quantize_cli.audit.inspection import InspectedLayer, Inspection, Port
@@ -30,7 +31,7 @@ def inspection_text(inspection: Inspection) -> str:
         lines = [*terminal.table(_HEADER, map(_cells, inspection.layers), numeric=(2,)), ""]
     quantized = sum(layer.quantized for layer in inspection.layers)
     lines.append(
-        f"{words.printable(inspection.model)}: {words.file_size(inspection.size_bytes)}, "
+        f"{printable(inspection.model)}: {words.file_size(inspection.size_bytes)}, "
         f"{quantized:,} of {words.count(len(inspection.layers), 'weight')} quantized"
     )
     return "\n".join(lines + terminal.labelled([*_description(inspection), *_findings(inspection)]))

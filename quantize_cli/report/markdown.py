@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from quantize_cli.report import summary, words
 from quantize_cli.report.layers import precision_name
 from quantize_cli.result import Result
+from quantize_cli.support.printable import printable
 
 _ICONS = {"good": "\u2705", "warn": "\u26a0\ufe0f", "bad": "\u274c", "plain": "\u23ed\ufe0f"}
 _COMMENT_LIMIT = 60_000
@@ -77,6 +78,6 @@ def _prose(text: str) -> str:
 
 def _escape(text: str) -> str:
     """Text that renders as itself: no markup, and no link, mention or emoji made from a name."""
-    text = _LINKED.sub("\0", _MARKUP.sub(r"\\\g<0>", words.printable(text)))
+    text = _LINKED.sub("\0", _MARKUP.sub(r"\\\g<0>", printable(text)))
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return text.replace("\0", "<!-- -->")

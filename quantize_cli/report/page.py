@@ -89,7 +89,7 @@ def _cards(result: Result) -> Iterator[Html]:
         spread = tag("p", summary.speed_spread(speed), class_="muted")
         yield _card("Speed", summary.speed_change(speed), _before_after(times), spread)
     if result.outputs:
-        worst = min(result.outputs, key=lambda output: output.sqnr_db)
+        worst = min(result.outputs, key=lambda output: output.rank)
         details = [tag("p", f"SQNR on {worst.name} ({worst.judged_on})", class_="muted")]
         if worst.agreement is not None:
             details.insert(0, tag("p", summary.agreement(worst.agreement, worst.agreement_kind)))

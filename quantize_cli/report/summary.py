@@ -1,5 +1,6 @@
 """What there is to say about a result, before any format has its way with it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ _VERDICTS: dict[str, tuple[str, Tone]] = {
     "bad_input": ("Bad input", "bad"),
     "fault": ("Failed", "bad"),
 }
+_UNMET = {"smaller": "not smaller", "faster": "not faster", "right": "not shown to be right"}
+_NEARLY_ALL = 0.95
 _SHORT_LIST = 4
 
 OVERVIEW_HEADER = ("Model", "Result", "Size", "Smaller", "Speed-up", "SQNR")
@@ -33,9 +36,11 @@ class Row:
 
 
 def verdict(result: Result) -> tuple[str, Tone]:
+    text, tone = _VERDICTS[result.status]
     if result.status == "ok" and result.warnings:
-        return f"Done with {words.count(len(result.warnings), 'warning')}", "warn"
-    return _VERDICTS[result.status]
+        text, tone = f"Done with {words.count(len(result.warnings), 'warning')}", "warn"
+    unmet = ", ".join(_UNMET[promise] for promise in result.unmet)
+    return f"{text} ({unmet})" if unmet else text, tone
 
 
 def subject(result: Result) -> str:
@@ -64,9 +69,14 @@ def gate_rows(result: Result) -> Iterator[Row]:
 
 def _measured_rows(result: Result, verbose: bool) -> Iterator[Row]:
     if result.size:
-        yield Row("Size", size_line(result.size), "warn" if result.size.ratio < 1 else "plain")
+        line = size_line(result.size)
+        if result.quantized_share is not None and result.quantized_share < _NEARLY_ALL:
+            line += f"; {result.quantized_share:.0%} of the weights are quantized"
+        yield Row("Size", line, "warn" if "smaller" in result.unmet else "plain")
     if result.speed:
-        yield Row("Speed", speed_line(result.speed), "warn" if result.speed.high < 1 else "plain")
+        yield Row(
+            "Speed", speed_line(result.speed), "warn" if "faster" in result.unmet else "plain"
+        )
     yield from accuracy_rows(result, verbose)
     if result.task:
         yield Row("Task", task_line(result.task))
@@ -132,7 +142,7 @@ def speed_spread(speed: Speed) -> str:
 
 def output_lines(outputs: Sequence[OutputQuality], verbose: bool) -> list[str]:
     """Worst first, so that a cut list still shows what decides the verdict."""
-    ranked = sorted(outputs, key=lambda output: output.sqnr_db)
+    ranked = sorted(outputs, key=lambda output: output.rank)
     lines = [_output_line(output) for output in ranked]
     if verbose or len(lines) <= _SHORT_LIST + 1:
         return lines
@@ -141,6 +151,8 @@ def output_lines(outputs: Sequence[OutputQuality], verbose: bool) -> list[str]:
 
 
 def _output_line(output: OutputQuality) -> str:
+    if math.isnan(output.sqnr_db):
+        return f"no evidence on {output.name}, which is {output.no_evidence} on every sample"
     line = "exact" if output.sqnr_db >= 200 else f"{output.sqnr_db:.1f} dB SQNR"
     line += f" on {output.name}"
     if output.judged_on != "all values":

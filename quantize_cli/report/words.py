@@ -1,17 +1,7 @@
 """Names and figures as people read them, the same in every format."""
 
-import unicodedata
+import math
 from collections.abc import Sequence
-
-_HIDDEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
-"""Controls, format marks such as right-to-left overrides, surrogates and line separators."""
-
-
-def printable(text: str) -> str:
-    """The text on one line, with anything that could steer a terminal or reorder it spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _HIDDEN else c for c in text)
 
 
 def count(number: int, noun: str) -> str:
@@ -42,6 +32,8 @@ def _three_digits(value: float) -> str:
 
 
 def decibels(value: float) -> str:
+    if math.isnan(value):
+        return "no evidence"
     return "exact" if value >= 200 else f"{value:.1f} dB"
 
 

@@ -9,9 +9,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import onnx
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import all_values, attribute, input_at, name_of
+from quantize_cli.graph.maps import set_map_types_aside
 from quantize_cli.plan.operators import WEIGHTED
 from quantize_cli.runtime.session import Machine, RunError, Session
 from quantize_cli.support.scratch import ScratchFile
@@ -100,7 +102,9 @@ def _tag(model: ir.Model) -> dict[str, str]:
 def _optimize(model: ir.Model, machine: Machine) -> ir.Model:
     graph, data = ScratchFile(".onnx"), ScratchFile(".data")
     Session(model, machine, "fused", save_optimized=(graph.path, data.path))
-    return ir.load(graph.path)
+    proto = onnx.load(graph.path, load_external_data=False)
+    set_map_types_aside(proto)
+    return ir.from_proto(proto)
 
 
 def _trace(tagged: ir.Model, optimized: ir.Model) -> dict[ir.Node, ir.Node]:

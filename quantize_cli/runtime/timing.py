@@ -37,10 +37,12 @@ def speed_of(before: Array, after: Array, machine: Machine) -> Speed:
     ratios = np.sort(before / after)
     count = len(ratios)
     outside = max(0, math.floor((count - 1.96 * math.sqrt(count)) / 2))
+    float_ms, speedup = 1000 * float(np.median(before)), float(np.median(ratios))
     return Speed(
-        float_ms=1000 * float(np.median(before)),
-        quantized_ms=1000 * float(np.median(after)),
-        speedup=float(np.median(ratios)),
+        float_ms=float_ms,
+        # Its own median may come from a moment of another load, and then belie the ratio.
+        quantized_ms=float_ms / speedup,
+        speedup=speedup,
         low=float(ratios[outside]),
         high=float(ratios[-1 - outside]),
         rounds=count,

@@ -45,6 +45,7 @@ class Proposal:
     choices: Choices
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    doubts: tuple[str, ...] = ()
+    """Warnings that part of the model was never checked."""
     alone_db: Mapping[str, float] = field(default_factory=dict)
     """The model's SQNR with just that layer quantized, where a search measured it."""
-    tuned: bool = False

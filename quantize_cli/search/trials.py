@@ -11,7 +11,7 @@ from quantize_cli.drivers.driver import Driver
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.prune.replay import replaying, with_decisions
 from quantize_cli.runtime.session import Optimize
-from quantize_cli.tasks.task import Metric, Task
+from quantize_cli.tasks.task import MakeTask, Metric, Task
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Trials:
     reference: ir.Model
     samples: Sequence[Feed]
     driver: Driver
-    task_type: type[Task]
+    make_task: MakeTask
     optimize: Optimize
     decisions: Collection[str] = ()
     """Tensors that each candidate is to take from the reference."""
@@ -27,7 +27,7 @@ class Trials:
 
     @cached_property
     def task(self) -> Task:
-        return self.task_type(kept(self.answers(self.reference)), self.samples, self.metric)
+        return self.make_task(kept(self.answers(self.reference)), self.samples, self.metric)
 
     @cached_property
     def _decided(self) -> Sequence[Feed]:

@@ -59,7 +59,8 @@ def calibrated(
         Candidates(draft, ranges, Rounder(draft.layers, driver.machine.threads, rows), work, costs),
         choices | dict.fromkeys(unreached, Choice("weights", "no sample reached it", pinned=True)),
         notes=(*draft.notes, *notes),
-        warnings=(*samples.warnings, *([warning] if unreached else [])),
+        warnings=samples.warnings,
+        doubts=(warning,) if unreached else (),
     )
 
 

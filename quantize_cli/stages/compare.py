@@ -9,7 +9,6 @@ from quantize_cli.graph.load import Source
 from quantize_cli.result import Result
 from quantize_cli.runtime.session import RunError
 from quantize_cli.verify.check import Check
-from quantize_cli.verify.shortfalls import shortfalls
 
 
 def compared(check: Check, other: Source) -> Result:
@@ -27,7 +26,7 @@ def compared(check: Check, other: Source) -> Result:
         output=other.label,
         layers=inspect_model(other, check.driver.machine, None).layer_reports,
         notes=(*check.samples.notes, *result.notes),
-        warnings=(*check.samples.warnings, *shortfalls(result, check.gates)),
+        warnings=(*check.samples.warnings, *result.warnings),
     )
 
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from quantize_cli.audit.trained import fake_quantized_weights, unsign_saturating_weights
 from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.errors import ToolError
 from quantize_cli.graph.accelerators import shapes_to_pin, soften_masks, with_shapes
+from quantize_cli.graph.draws import draws_numbers
 from quantize_cli.graph.prepare import prepare
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.plan.targets import Format
@@ -19,6 +21,9 @@ from quantize_cli.support.lazy import chain
 from quantize_cli.support.progress import log
 from quantize_cli.verify.equivalence import Witness, witness_of
 
+_TRAINED = "The model was trained with fake quantization: its own scales were kept."
+_SAME_DRAWS = "Both models were checked on the same random numbers. The written one draws its own."
+
 
 @dataclass(frozen=True)
 class Baseline:
@@ -26,6 +31,17 @@ class Baseline:
     witness: Witness
     notes: tuple[str, ...]
     pruned: Pruned | None = None
+    keeps_trained_scales: bool = False
+    """Whether float weights behind a QuantizeLinear became the integers that it made of them."""
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        unstable = (
+            f"The float model differs from itself by {self.witness.own_noise_db:.0f} dB when "
+            "onnxruntime runs it another way: it amplifies rounding, or has Dropout in training "
+            "mode. Its SQNR therefore does not measure quantization, and no search was made."
+        )
+        return () if self.witness.is_stable else (unstable,)
 
 
 def prepared(
@@ -42,14 +58,16 @@ def prepared(
     if pruning.prune_tokens is not None:
         pruned = prune_tokens(model, pruning, feed, driver.machine)
         model = pruned.model
-        witness = replace(witness, answer=witness.answer and witness.answer_of(model))
+        witness = replace(witness, answer=witness.answer_of(model))
     shorter = keep_first_token_only(model, feed, driver.machine)
     if shorter is not None and witness.agrees(shorter):
         note = "The output reads only the first token, so the last layer computes that one alone."
         model, notes = shorter, (*notes, note)
     if fmt.target.static_shapes and (pruned or shorter):
         model = prepare(model, fmt.opset)
-    return Baseline(model, witness, notes, pruned and pruned.rewritten(model))
+    trained = fake_quantized_weights(source) > fake_quantized_weights(model)
+    notes += (_TRAINED,) * trained + (_SAME_DRAWS,) * draws_numbers(model)
+    return Baseline(model, witness, notes, pruned and pruned.rewritten(model), trained)
 
 
 def _pinned(start: Baseline, feeds: Sequence[Feed], target: str) -> Baseline:
@@ -64,15 +82,23 @@ def _pinned(start: Baseline, feeds: Sequence[Feed], target: str) -> Baseline:
 
 
 def _folded(start: Baseline, fmt: Format) -> Baseline:
-    notes = start.notes
+    notes, witness = start.notes, start.witness
     for rewrite in (True, False):
         model = prepare(start.model, fmt.opset, rewrite=rewrite)
         if fmt.target.units == "all":
             soften_masks(model)
-        if start.witness.agrees(model):
-            return replace(start, model=model, notes=notes)
+        if fmt.target.pair_safe and fake_quantized_weights(start.model):
+            unsign_saturating_weights(model)
+        agrees = witness.agrees(model)
+        if rewrite and not agrees:
+            witness = witness.allowing_for_noise(start.model)
+        if agrees or witness.agrees(model):
+            return replace(start, model=model, witness=witness, notes=notes)
         notes = (*notes, "Folding the graph changed its outputs, so it was quantized unfolded.")
+    is_raised = start.model.opset_imports.get("", 0) < fmt.opset
     raise ToolError(
-        f"raising the model to opset {fmt.opset} changed its outputs. "
-        "Export it in that opset or a later one, and please report this."
+        "preparing the model changed its outputs, even with nothing folded. This is a fault in "
+        "quantize; please report it."
+        + f" Exporting it in opset {fmt.opset} or later may avoid it."
+        * is_raised
     )

@@ -3,13 +3,9 @@
 import math
 from dataclasses import replace
 
-import onnx_ir as ir
-
-from quantize_cli.data.sample import Samples
 from quantize_cli.errors import InputError
-from quantize_cli.graph.load import Source
 from quantize_cli.plan.types import all_float
-from quantize_cli.recipe.resolve import Recipe
+from quantize_cli.recipe.resolve import Recipe, idle_options
 from quantize_cli.result import Analysis
 from quantize_cli.search.candidates import Proposal
 from quantize_cli.search.floor import Floor
@@ -21,20 +17,17 @@ from quantize_cli.search.sensitivity import sensitivity_of
 from quantize_cli.search.trials import Trials
 from quantize_cli.search.tune import tuned
 from quantize_cli.stages.prepare import Baseline
-from quantize_cli.tasks import task_named
-from quantize_cli.verify.check import data_summary, typical
-from quantize_cli.verify.stand_in import arithmetic_for
+from quantize_cli.verify.check import Check, data_summary, typical
 
 _MOST_ANALYZED = 400
 """Beyond this many, the milder layers are measured in runs, and share their run's figure."""
 
 
-def searched(
-    proposal: Proposal, baseline: Baseline, source: ir.Model, samples: Samples, recipe: Recipe
-) -> Proposal:
-    effort, strategy, trials = recipe.effort, recipe.strategy, _trials(baseline, samples, recipe)
+def searched(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe) -> Proposal:
+    effort, strategy, trials = recipe.effort, recipe.strategy, _trials(baseline, check)
+    source, samples = check.source.model, check.samples
     has_data = samples.calibration and not samples.synthetic
-    if effort.searches and has_data and baseline.witness.answer is not None:
+    if effort.searches and has_data and baseline.witness.is_stable:
         proposal = polished(proposal, trials, effort.polish_samples, strategy.choose_method)
         if strategy.hold_floor:
             sensitivity = sensitivity_of(proposal, trials, effort)
@@ -46,19 +39,17 @@ def searched(
     if strategy.tune:
         sample = typical(samples.calibration or samples.check)
         choices = tuned(proposal.candidates, proposal.choices, sample, trials.driver)
-        proposal = replace(proposal, choices=choices, tuned=True)
+        proposal = replace(proposal, choices=choices)
     return proposal
 
 
-def analyzed(
-    proposal: Proposal, baseline: Baseline, source: Source, samples: Samples, recipe: Recipe
-) -> Analysis:
-    choices = proposal.choices
+def analyzed(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe) -> Analysis:
+    choices, source, samples = proposal.choices, check.source, check.samples
     if not samples.calibration:
         raise InputError("`quantize analyze` measures layers on samples. Give some with --data.")
     if all_float(choices):
         raise InputError("it has no weighted layer to quantize, so there is nothing to rank.")
-    sensitivity = sensitivity_of(proposal, _trials(baseline, samples, recipe), recipe.effort)
+    sensitivity = sensitivity_of(proposal, _trials(baseline, check), recipe.effort)
     quantized = {name: choice for name, choice in choices.items() if not choice.spec.is_float}
     groups = sensitivity.by_group(quantized, _MOST_ANALYZED)
     alone = {name: db + 10 * math.log10(len(g)) for g, db in groups.items() for name in g}
@@ -75,14 +66,16 @@ def analyzed(
         tuple(ranked_layers(sensitivity, alone)),
         proposed_overrides(proposal.candidates.draft.overrides, final, alone),
         notes=proposal.notes,
-        warnings=proposal.warnings,
+        warnings=(*idle_options(recipe), *proposal.warnings, *proposal.doubts, *check.doubts()),
     )
 
 
-def _trials(baseline: Baseline, samples: Samples, recipe: Recipe) -> Trials:
-    driver, decisions = (
-        baseline.witness.driver,
+def _trials(baseline: Baseline, check: Check) -> Trials:
+    """As the check judges, but on the calibration samples."""
+    decisions, samples = (
         baseline.pruned.decisions if baseline.pruned else (),
+        check.samples.calibration,
     )
-    arithmetic, task = arithmetic_for(recipe.format, driver.machine), task_named(recipe.task)
-    return Trials(baseline.model, samples.calibration, driver, task, arithmetic, decisions)
+    return Trials(
+        baseline.model, samples, check.driver, check.make_task, check.arithmetic, decisions
+    )

@@ -5,7 +5,9 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from quantize_cli.audit.rules import violations
+from quantize_cli.audit.trained import trained_layers
 from quantize_cli.errors import InputError, ToolError
+from quantize_cli.graph.draws import draws_numbers
 from quantize_cli.graph.save import Staged
 from quantize_cli.plan.targets import Format
 from quantize_cli.result import Result
@@ -16,7 +18,6 @@ from quantize_cli.search.describe import layer_reports, refinement_counts, tenso
 from quantize_cli.stages.prepare import Baseline
 from quantize_cli.support.progress import log
 from quantize_cli.verify.check import Check
-from quantize_cli.verify.shortfalls import float_kernels, shortfalls
 
 
 def verified(
@@ -24,11 +25,15 @@ def verified(
 ) -> Result:
     fmt, machine, pruned = check.format, check.driver.machine, baseline.pruned
     _obey_rules(candidate.model, fmt)
+    # The driver can fix the draws of a model in memory. The file itself is then run for its time.
+    model = candidate.model if draws_numbers(candidate.model) else file.path
     try:
-        answers = check.answers(file.path, check.arithmetic)
-        faults = check.kernel_faults(file.path, answers)
+        answers = check.answers(model, check.arithmetic)
+        faults = check.kernel_faults(model, answers)
         speeds = check.speeds(file.path, *([pruned.model] if pruned else []))
         pruning = check.pruning(pruned, candidate.model, speeds[1:]) if pruned else None
+        result = replace(check.result(answers, file.size, speeds), pruning=pruning)
+        result = check.with_second_look(result, model)
     except RunError as error:
         raise ToolError(
             f"the quantized model does not run, so it was not written: {error} "
@@ -37,18 +42,21 @@ def verified(
     log.debug("reading the kernels")
     native = fmt.target.provider is None and machine.provider == CPU
     kernels = kernels_of(candidate.model, machine) if native else {}
-    result = replace(
-        check.result(answers, file.size, speeds),
-        pruning=pruning,
-        layers=tuple(layer_reports(proposal, candidate, kernels)),
+    own = tuple(layer_reports(proposal, candidate, kernels))
+    trained = trained_layers(baseline.model, kernels) if baseline.keeps_trained_scales else ()
+    return replace(
+        result,
+        layers=(*own, *trained),
         tensors=tuple(tensor_reports(proposal.candidates.ranges, candidate.plan)),
         refinements=refinement_counts(proposal.candidates.draft, candidate),
+        notes=(*proposal.notes, *result.notes),
+        warnings=(
+            *proposal.warnings,
+            *(pruned.warnings if pruned else ()),
+            *faults,
+            *result.warnings,
+        ),
     )
-    missed = (
-        _warnings(result, baseline, check, proposal.tuned) if fmt.simulated_bits is None else []
-    )
-    warnings = (*proposal.warnings, *faults, *missed)
-    return replace(result, notes=(*proposal.notes, *result.notes), warnings=warnings)
 
 
 def nothing_quantized(label: str, proposal: Proposal) -> Result:
@@ -77,14 +85,3 @@ def _obey_rules(model: ir.Model, fmt: Format) -> None:
             f"this model cannot meet the rules of --target {fmt.target.name}: {broken[0]}{more}. "
             "Change that part of the model, or use --target cpu."
         )
-
-
-def _warnings(result: Result, baseline: Baseline, check: Check, tuned: bool) -> list[str]:
-    tunable = check.format.precision.static_bits == 8 and not tuned
-    advice = " --tune keeps integers only where they win." if tunable else ""
-    is_random = baseline.witness.answer is None
-    found = shortfalls(replace(result, outputs=()) if is_random else result, check.gates, advice)
-    found += baseline.pruned.warnings if baseline.pruned else ()
-    if is_random:
-        found.append("The model draws random numbers, so its SQNR does not measure quantization.")
-    return found + float_kernels(result.layers, check.format)

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from quantize_cli.errors import InputError
+from quantize_cli.support.folders import temporary_folder
 
 
 def check_writable(path: Path) -> None:
@@ -51,12 +51,10 @@ def explaining(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def staging_folder(path: Path) -> Iterator[Path]:
     """A hidden folder beside `path`, so on its file system, that goes with all that is in it."""
-    with explaining(path):
-        folder = Path(tempfile.mkdtemp(prefix=".quantize-", dir=path.parent))
-    try:
+    with contextlib.ExitStack() as stack:
+        with explaining(path):
+            folder = stack.enter_context(temporary_folder(path.parent, ".quantize-"))
         yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

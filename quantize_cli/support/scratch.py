@@ -1,5 +1,6 @@
 """Working files, in one temporary folder that is removed at exit."""
 
+import atexit
 import contextlib
 import functools
 import itertools
@@ -11,20 +12,31 @@ from pathlib import Path
 from typing import BinaryIO
 
 from quantize_cli.errors import InputError
+from quantize_cli.support.folders import temporary_folder
 
 _serial = itertools.count()
 
 
 @functools.cache
-def _folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="quantize-", ignore_cleanup_errors=True)
+def _folder() -> Path:
+    stack, owner = contextlib.ExitStack(), os.getpid()
+    try:
+        folder = stack.enter_context(temporary_folder(Path(tempfile.gettempdir()), "quantize-"))
+    except OSError as error:
+        raise InputError(
+            f"There is no folder for working files ({error.strerror}). "
+            "Point TMPDIR at a writable folder with room for twice the model."
+        ) from error
+    # A forked child shares the folder, and must not remove it.
+    atexit.register(lambda: stack.close() if os.getpid() == owner else None)
+    return folder
 
 
 class ScratchFile:
     """An unused path. What is written there is removed with the last reference to this."""
 
     def __init__(self, suffix: str) -> None:
-        self.path = Path(_folder().name) / f"{os.getpid()}-{next(_serial)}{suffix}"
+        self.path = _folder() / f"{os.getpid()}-{next(_serial)}{suffix}"
         weakref.finalize(self, self.path.unlink, missing_ok=True)
 
     @contextlib.contextmanager

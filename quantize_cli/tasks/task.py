@@ -1,9 +1,13 @@
 """What every task offers."""
 
+from __future__ import annotations
+
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.result import OutputQuality, TaskScore
@@ -16,6 +20,21 @@ class Metric:
     name: str
     score: Callable[[Sequence[Feed]], float]
     higher_is_better: bool = True
+    review: Callable[[Sequence[Feed]], Metric] | None = None
+    """Holds the labels against the float model's answers, and gives the metric to use."""
+    note: str | None = None
+    doubt: str | None = None
+    """Why a drop in this score would prove nothing."""
+
+
+@dataclass(frozen=True)
+class TaskSetup:
+    """What a task knows of the model, besides its answers."""
+
+    independent: frozenset[str] = frozenset()
+    """Outputs that quantization cannot change."""
+    selected: frozenset[str] = frozenset()
+    """Outputs whose rows come in an order that near ties can change."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +43,8 @@ class Task(ABC):
 
     reference: Sequence[Feed]
     samples: Sequence[Feed]
-    metric: Metric | None = None
+    given_metric: Metric | None = None
+    setup: TaskSetup = TaskSetup()
 
     @abstractmethod
     def qualities(self, answers: Iterable[Feed]) -> tuple[OutputQuality, ...]:
@@ -37,7 +57,13 @@ class Task(ABC):
 
     def closeness_db(self, answers: Iterable[Feed]) -> float:
         """The smooth figure by which a search ranks models. Higher is closer to the reference."""
-        return min(quality.sqnr_db for quality in self.qualities(answers))
+        found = self.qualities(answers)
+        return min(x.pooled_sqnr_db if math.isnan(x.sqnr_db) else x.sqnr_db for x in found)
+
+    @cached_property
+    def metric(self) -> Metric | None:
+        given = self.given_metric
+        return given.review(self.reference) if given and given.review else given
 
     def score(self, answers: Sequence[Feed]) -> TaskScore | None:
         if self.metric is None:
@@ -49,3 +75,7 @@ class Task(ABC):
     def _float_score(self) -> float:
         assert self.metric is not None
         return self.metric.score(self.reference)
+
+
+MakeTask: TypeAlias = Callable[[Sequence[Feed], Sequence[Feed], Metric | None], Task]
+"""From the float model's answers, their samples and a metric on those."""

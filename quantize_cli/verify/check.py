@@ -1,7 +1,7 @@
 """Accuracy, task score and speed of a model against the float one."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -11,6 +11,8 @@ import onnx_ir as ir
 from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.answers import kept
 from quantize_cli.drivers.driver import Driver, unusable_sample
+from quantize_cli.errors import InputError
+from quantize_cli.graph.edit import spec_of
 from quantize_cli.graph.load import Source
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.plan.targets import Format
@@ -20,12 +22,22 @@ from quantize_cli.recipe.options import Gates
 from quantize_cli.result import DataSummary, OutputQuality, Pruning, Result, Size, Speed
 from quantize_cli.runtime.session import Optimize, RunError
 from quantize_cli.runtime.timing import speed_of, time_interleaved
+from quantize_cli.support.lazy import evenly
 from quantize_cli.support.progress import log
-from quantize_cli.tasks.task import Task
-from quantize_cli.verify.stand_in import arithmetic_for, is_target, stand_in_notes
+from quantize_cli.tasks.task import MakeTask, Metric, Task
+from quantize_cli.verify.idle_inputs import idle_input_warnings
+from quantize_cli.verify.stand_in import (
+    arithmetic_for,
+    is_target,
+    reference_arithmetic,
+    stand_in_notes,
+)
 
 _TIMING_SECONDS, _GATE_SECONDS = 0.4, 3.0
 """A longer timing has a narrower interval, which is worth the wait where a gate rests on it."""
+_ENOUGH_SAMPLES = 32  # One kind of sample in eight is missed by this many once in 70 runs.
+_CHANCE_DB = 3.0  # Two sets of samples differ by this much without either hiding anything.
+_BUSY = 1.3  # On an idle machine, the ends of the speed-up's interval are closer than this.
 _UNOPTIMIZED_SAMPLES = 2
 """A faulty kernel shows on any sample, and a model runs slowly without its fusions."""
 _KERNEL_LOSS_DB = 10.0
@@ -39,17 +51,31 @@ class Check:
     source: Source
     samples: Samples
     driver: Driver
-    task_type: type[Task]
+    make_task: MakeTask
     format: Format
     gates: Gates
 
     @cached_property
     def task(self) -> Task:
+        return self._task_on(self.samples.check, self.samples.metric)
+
+    def _task_on(self, samples: Sequence[Feed], metric: Metric | None) -> Task:
+        how = reference_arithmetic(self.source.model)
         try:
-            reference = self.answers(self.source.model)
+            reference = kept(self.driver.answers(self.source.model, samples, how, "checking"))
         except RunError as error:
             raise unusable_sample(error) from error
-        return self.task_type(reference, self.samples.check, self.samples.metric)
+        return self.make_task(reference, samples, metric)
+
+    def refuse_useless_score(self) -> None:
+        """Before any work: a gate on a score that the float model itself misses means nothing."""
+        metric = self.task.metric if self.gates.max_drop is not None else None
+        if metric is not None and metric.doubt is not None:
+            raise InputError(f"--max-drop cannot be checked: {metric.doubt}")
+
+    def doubts(self) -> list[str]:
+        outputs = map(spec_of, self.source.model.graph.outputs)
+        return idle_input_warnings(self.samples, outputs)
 
     @property
     def arithmetic(self) -> Optimize:
@@ -60,6 +86,26 @@ class Check:
 
     def qualities(self, answers: Iterable[Feed]) -> tuple[OutputQuality, ...]:
         return () if self.samples.synthetic else self.task.qualities(answers)
+
+    def with_second_look(self, result: Result, model: ir.Model | Path) -> Result:
+        """A few held-out samples can miss a bad tail. One among calibration's is real too."""
+        samples = self.samples
+        more = evenly(samples.calibration, max(_ENOUGH_SAMPLES - len(samples.check), 0))
+        if not (more and samples.held_out and result.outputs) or result.pruning:
+            return result
+        task = self._task_on([*samples.check, *more], None)
+        wider = task.qualities(self.driver.answers(model, task.samples, self.arithmetic))
+        outputs = (
+            replace(
+                own,
+                sqnr_db=other.sqnr_db,
+                judged_on=f"{other.judged_on}, calibration samples included",
+            )
+            if other.sqnr_db < min(own.sqnr_db, other.pooled_sqnr_db) - _CHANCE_DB
+            else own
+            for own, other in zip(result.outputs, wider, strict=True)
+        )
+        return replace(result, outputs=tuple(outputs))
 
     def speeds(self, *models: ir.Model | Path) -> list[Speed]:
         """Of each model against the float one. None where this machine is not the target."""
@@ -75,6 +121,11 @@ class Check:
 
     def result(self, answers: Sequence[Feed], size: int, speeds: Sequence[Speed]) -> Result:
         """What any model's check gives, before its layers and warnings."""
+        metric, notes = self.task.metric, stand_in_notes(self.format, self.driver.machine)
+        if speeds and speeds[0].high > _BUSY * speeds[0].low:
+            notes.append(
+                "The timings varied widely, as on a busy machine. Time it again when idle."
+            )
         return Result(
             status="ok",
             model=self.source.label,
@@ -84,15 +135,18 @@ class Check:
             speed=next(iter(speeds), None),
             outputs=self.qualities(answers),
             task=self.task.score(answers),
-            notes=tuple(stand_in_notes(self.format, self.driver.machine)),
+            notes=(*([metric.note] if metric and metric.note else []), *notes),
+            warnings=(f"The task score means little: {metric.doubt}",)
+            if metric and metric.doubt
+            else (),
         )
 
-    def kernel_faults(self, path: Path, optimized: Sequence[Feed]) -> list[str]:
+    def kernel_faults(self, model: ir.Model | Path, optimized: Sequence[Feed]) -> list[str]:
         """A wrong axis or bias scale, or a saturating kernel, shows only once nodes are fused."""
         if self.arithmetic != "all":
             return []
         log.debug("running without graph optimization")
-        plain = self.driver.answers(path, self.samples.check[:_UNOPTIMIZED_SAMPLES], "none")
+        plain = self.driver.answers(model, self.samples.check[:_UNOPTIMIZED_SAMPLES], "none")
         both = map(self.task.qualities, (plain, optimized[:_UNOPTIMIZED_SAMPLES]))
         for as_written, fused in zip(*both, strict=True):
             before, after = as_written.pooled_sqnr_db, fused.pooled_sqnr_db
@@ -111,7 +165,7 @@ class Check:
             decided = with_decisions(pruned.model, pruned.decisions, samples, self.driver)
             model = replaying(quantized, pruned.decisions)
             replayed = self.driver.answers(model, decided, self.arithmetic, "checking")
-            quantization = self.task_type(answers, samples).qualities(replayed)
+            quantization = self.make_task(answers, samples, None).qualities(replayed)
         speedup = speeds[0].speedup if speeds else None
         measured = self.qualities(answers), self.task.score(answers), speedup, quantization
         return Pruning(pruned.keep, pruned.layers, pruned.score, *measured, pruned.merged)

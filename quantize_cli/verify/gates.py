@@ -49,6 +49,7 @@ def apply_gates(result: Result, limits: Gates) -> Result:
         (limits.max_drop, _drop_gate),
         (limits.min_speedup, _speed_gate),
         (limits.max_size, _size_gate),
+        (0 if limits.strict else None, _strict_gate),
     )
     gates = tuple(check(result, limit) for limit, check in checks if limit is not None)
     if all(gate.passed for gate in gates):
@@ -59,7 +60,10 @@ def apply_gates(result: Result, limits: Gates) -> Result:
 def _sqnr_gate(result: Result, limit: float) -> Gate:
     if not result.outputs or (result.data is not None and result.data.synthetic):
         raise InputError(_NO_REAL_DATA)
-    worst = min(result.outputs, key=lambda output: output.sqnr_db)
+    worst = min(result.outputs, key=lambda output: output.rank)
+    if empty := next((output for output in result.outputs if output.no_evidence), None):
+        message = f"output '{empty.name}' is {empty.no_evidence} on every sample: no evidence"
+        return Gate("min-sqnr", limit, empty.sqnr_db, False, message)
     passed = all(output.sqnr_db >= limit for output in result.outputs)
     message = (
         f"output '{worst.name}' has {worst.sqnr_db:.1f} dB, {abs(worst.sqnr_db - limit):.3g} dB "
@@ -87,14 +91,13 @@ def _speed_gate(result: Result, limit: float) -> Gate:
     speed = result.speed
     if speed is None:
         raise InputError(_NO_SPEED.format(target=result.target))
-    # Only an interval that lies wholly under the limit is a miss, so that noise fails no build.
-    passed = speed.high >= limit
+    passed = speed.speedup >= limit
     message = (
         f"the speed-up is {speed.speedup:.2f}x (95% interval {speed.low:.2f}x to "
         f"{speed.high:.2f}x), {abs(speed.speedup - limit):.2f}x "
-        f"{'above' if speed.speedup >= limit else 'below'} the limit of {limit:g}x"
+        f"{'above' if passed else 'below'} the limit of {limit:g}x"
     )
-    if passed and speed.speedup < limit:
+    if speed.low < limit <= speed.high:
         message += ", which is within the timing noise"
     return Gate("min-speedup", limit, speed.speedup, passed, message)
 
@@ -108,3 +111,9 @@ def _size_gate(result: Result, limit: float) -> Gate:
         f"{'under' if passed else 'over'} the limit of {limit:,.0f}"
     )
     return Gate("max-size", limit, size, passed, message)
+
+
+def _strict_gate(result: Result, limit: float) -> Gate:
+    count = len(result.warnings)
+    message = "there is 1 warning" if count == 1 else f"there are {count or 'no'} warnings"
+    return Gate("strict", limit, count, count <= limit, message)

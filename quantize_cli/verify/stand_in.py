@@ -1,5 +1,7 @@
 """How far this machine can stand in for the target."""
 
+import onnx_ir as ir
+
 from quantize_cli.plan.costs import AVX2, UNMEASURED, CostModel
 from quantize_cli.plan.targets import Format, Target
 from quantize_cli.runtime.processor import kernels_saturate, processor_kind
@@ -37,3 +39,9 @@ def stand_in_notes(fmt: Format, machine: Machine) -> list[str]:
         why = "this is not its runtime" if target.provider else "this CPU's kernels would saturate"
         notes.append(f"Accuracy for {target.name} was checked in exact arithmetic, since {why}.")
     return notes
+
+
+def reference_arithmetic(model: ir.Model, usual: Optimize = "all") -> Optimize:
+    """The Q/DQ that a source already has means exact arithmetic, where a kernel might saturate."""
+    has_qdq = any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
+    return "exact" if has_qdq else usual

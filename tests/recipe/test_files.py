@@ -14,7 +14,7 @@ def test_an_output_that_would_destroy_the_input_is_refused(tmp_path, name):
     (tmp_path / "soft.onnx").symlink_to(source)
     (tmp_path / "hard.onnx").hardlink_to(source)
     with pytest.raises(
-        InputError, match=r"cannot be the output, because it is also the (model|weights)"
+        InputError, match=r"cannot be the output, because it is also (an input model|the weights)"
     ):
         quantize(source, samples, output=tmp_path / name)
     assert quantize(source, samples, output=tmp_path / "new.onnx", effort="fast").status == "ok"

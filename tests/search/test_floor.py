@@ -67,12 +67,13 @@ def test_the_samples_behind_the_reported_figures_do_not_shape_the_model():
     assert first.result.sqnr_db != second.result.sqnr_db
 
 
-def test_a_model_that_draws_random_numbers_is_not_searched():
+def test_a_model_that_draws_random_numbers_is_judged_on_the_same_draws():
     n = net()
     h = n.dense(n.input("x", ROWS))
     done = run(n.done(n.op("Add", h, n.op("RandomNormalLike", h)), ROWS))
     assert done.precisions == ["int8"]
-    assert any("random numbers" in warning for warning in done.result.warnings)
+    assert any("same random numbers" in note for note in done.result.notes)
+    assert done.result.sqnr_db > 30
     assert not any("under 20 dB" in warning for warning in done.result.warnings)
 
 

@@ -44,10 +44,16 @@ def test_a_miss_says_by_how_much_and_has_no_output(options, name, margin):
     assert margin in gate.message
 
 
-def test_a_speed_within_the_noise_of_its_limit_passes_and_says_so():
-    (gate,) = apply_gates(MEASURED, Gates(min_speedup=1.55)).gates
-    assert gate.passed
-    assert "noise" in gate.message
+def test_speed_is_judged_on_the_median_and_a_close_call_says_so():
+    under, over = (apply_gates(MEASURED, Gates(min_speedup=x)).gates[0] for x in (1.55, 1.45))
+    assert (under.passed, over.passed) == (False, True)
+    assert "noise" in under.message and "noise" in over.message
+
+
+@pytest.mark.parametrize(("warnings", "status"), [((), "ok"), (("slow",), "gate_missed")])
+def test_strict_turns_any_warning_into_a_missed_gate(warnings, status):
+    result = apply_gates(dataclasses.replace(MEASURED, warnings=warnings), Gates(strict=True))
+    assert (result.status, result.gates[0].name) == (status, "strict")
 
 
 def test_a_figure_that_is_not_a_number_misses():

@@ -1,36 +1,27 @@
 """Tables of numbers: one sample a row."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from quantize_cli.data.formats.numbers import decimal_mark, is_number, parse_number
-from quantize_cli.data.formats.tables import (
-    INDEX_COLUMNS,
-    LABEL_COLUMNS,
-    Table,
-    column_key,
-    read_table,
-)
+from quantize_cli.data.formats.tables import LABEL_COLUMNS, Table, column_key, read_table
 from quantize_cli.data.readers import Reader
 from quantize_cli.data.sample import Context, Sample
 from quantize_cli.data.shaping.conform import conform, fixed_size, show_inputs
+from quantize_cli.data.shaping.features import feature_columns
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
 from quantize_cli.support.lazy import Lazy, chain
 
+_NAMES_SHOWN = 24
+
 
 def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
     tables = [_open(path, context) for path in files]
-    headed = [table for table in tables if table.header]
-    for table in headed[1:]:
-        if _feature_names(table) != _feature_names(headed[0]) and len(context.inputs) == 1:
-            raise InputError(
-                f"{table.path}: its columns are not those of {headed[0].path}. "
-                "Give every file the same columns in the same order."
-            )
     return chain([_samples(table, context) for table in tables if table.rows])
 
 
@@ -47,24 +38,21 @@ def _open(path: Path, context: Context) -> Table:
     return table.with_header() if words > sum(map(is_number, first)) else table
 
 
-def _feature_names(table: Table) -> list[str]:
-    keys = map(column_key, table.header or ())
-    return [key for key in keys if key not in (*LABEL_COLUMNS, *INDEX_COLUMNS)]
-
-
 def _samples(table: Table, context: Context) -> Sequence[Sample]:
-    columns = _columns(table, context.inputs)
-    used = {column for chosen in columns.values() for column in chosen}
-    if unused := [
-        name or "(unnamed)" for i, name in enumerate(table.header or ()) if i not in used
-    ]:
-        context.notes.append(f"{table.path}: columns that are not fed: {', '.join(unused[:8])}.")
-    if table.header and len(columns) < len(used):
-        first, last = table.header[min(used)], table.header[max(used)]
-        context.notes.append(f"Columns are fed in the file's order, from {first} to {last}.")
+    columns = _columns(table, context)
+    used = [column for chosen in columns.values() for column in chosen]
+    header = [name or "(unnamed)" for name in table.header or ()]
+    if header:
+        unused = [name for column, name in enumerate(header) if column not in used]
+        context.notes.append(
+            f"{table.path}: the columns fed are {_listed([header[column] for column in used])}"
+            + (f"; not fed: {_listed(unused)}." if unused else ".")
+        )
     cells = ((row.line, row.cells[column]) for row in table.rows for column in sorted(used))
     mark = decimal_mark(cells, table.path)
     values = {spec.name: _values(table, columns[spec.name], spec, mark) for spec in context.inputs}
+
+    fed_labels = {header[c] for c in used if header and column_key(header[c]) in LABEL_COLUMNS}
 
     def sample(index: int) -> Sample:
         row = table.rows[index]
@@ -74,7 +62,8 @@ def _samples(table: Table, context: Context) -> Sequence[Sample]:
             arrays = {s.name: values[s.name][index].reshape(_row_shape(s)) for s in context.inputs}
             return conform({name: a.copy() for name, a in arrays.items()}, context.inputs, where)
 
-        return Sample(where, feed, cells=table.named(row))
+        unfed = {n: cell for n, cell in table.named(row).items() if n not in fed_labels}
+        return Sample(where, feed, cells=unfed)
 
     return Lazy(len(table.rows), sample)
 
@@ -88,8 +77,15 @@ def _row_shape(spec: TensorSpec) -> tuple[int, ...]:
     return 1, *(size or (1 if None in sizes[:axis] else -1) for axis, size in enumerate(sizes))
 
 
-def _columns(table: Table, inputs: Sequence[TensorSpec]) -> dict[str, list[int]]:
+def _listed(names: Sequence[str]) -> str:
+    if len(names) <= _NAMES_SHOWN:
+        return ", ".join(names)
+    return f"{', '.join(names[: _NAMES_SHOWN - 1])}, ... {names[-1]} ({len(names)} in all)"
+
+
+def _columns(table: Table, context: Context) -> dict[str, list[int]]:
     """For each input, its columns: the one that has its name, or else all the features."""
+    inputs = context.inputs
     named = {spec.name: table.find([spec.name]) for spec in inputs}
     if all(math.prod(_row_shape(spec)) == 1 for spec in inputs) and None not in named.values():
         return {name: [column] for name, column in named.items() if column is not None}
@@ -98,21 +94,30 @@ def _columns(table: Table, inputs: Sequence[TensorSpec]) -> dict[str, list[int]]
             f"{table.path}: its columns cannot be matched to {show_inputs(inputs)}. "
             "Name one column after each input, or give --data INPUT=FILE for each."
         )
-    keys = [column_key(name) for name in table.header or ()]
-    skipped = {i for i, key in enumerate(keys) if key in (*LABEL_COLUMNS, *INDEX_COLUMNS)}
-    wanted = math.prod(_row_shape(inputs[0]))
-    if "y" in keys and table.width - len(skipped) == wanted + 1:
-        skipped.add(keys.index("y"))
-    features = [column for column in range(table.width) if column not in skipped]
-    numeric = [c for c in features if any(is_number(row.cells[c]) for row in table.rows)]
-    if len(numeric) == wanted:
-        features = numeric
-    if not features or (len(features) != wanted if wanted > 0 else len(features) % wanted):
-        raise InputError(
-            f"{table.path}: has {len(features)} feature column(s), but input {show_inputs(inputs)} "
-            f"takes {abs(wanted)} a row. Keep only the features, and columns named label or id."
-        )
-    return {inputs[0].name: features}
+    (spec,) = inputs
+    if table.header and spec.name in context.columns:
+        return {spec.name: _like_the_first(table, *context.columns[spec.name])}
+    features = feature_columns(table, spec, math.prod(_row_shape(spec)))
+    if table.header:
+        context.columns[spec.name] = table.path, [table.header[column] for column in features]
+    return {spec.name: features}
+
+
+def _like_the_first(table: Table, first: Path, names: Sequence[str]) -> list[int]:
+    """The columns with these names, in their order. Repeats of a name keep theirs."""
+    header = table.header or ()
+    places: dict[str, list[int]] = defaultdict(list)
+    exact = set(names) <= set(header)
+    for column, name in enumerate(header):
+        places[name if exact else column_key(name)].append(column)
+    keys = [name if exact else column_key(name) for name in names]
+    for name, key in zip(names, keys, strict=True):
+        if len(places[key]) != keys.count(key):
+            raise InputError(
+                f"{table.path}: has {len(places[key])} columns named {name!r}, and {first} feeds "
+                f"{keys.count(key)}. Give every table the same feature columns, in any order."
+            )
+    return [places[key].pop(0) for key in keys]
 
 
 def _values(table: Table, columns: Sequence[int], spec: TensorSpec, mark: str) -> Array:

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from quantize_cli.data.formats.numbers import parse_number
 from quantize_cli.data.formats.user_code import load_function, running
 from quantize_cli.data.sample import Context, feeds_of
 from quantize_cli.data.scoring.labels import Labels, find_labels
+from quantize_cli.data.scoring.review import review_labels
 from quantize_cli.data.selection import Pick
 from quantize_cli.data.shaping.conform import show_inputs
 from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
-from quantize_cli.numerics.tensors import Feed
+from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.tasks.task import Metric
 
 MetricFor: TypeAlias = Callable[[Sequence[Pick]], Metric]
@@ -23,7 +27,7 @@ def choose_metric(pool: Pool, context: Context) -> MetricFor | None:
     options = context.options
     if options.metric is not None:
         return _user_metric(options.metric, find_labels(pool, context), context)
-    if options.labels is None and not options.scores_search:
+    if options.labels is None and not options.needs_score:
         return _unasked_top1(pool, context)
     labels = find_labels(pool, context)
     return _top1(labels, context) if labels else None
@@ -92,21 +96,56 @@ def _top1(labels: Labels, context: Context) -> MetricFor:
             f"{labels.origin}: top-1 needs an output with a score for each class, but the model "
             f"gives {show_inputs(context.outputs)}. Score it with --metric FILE.py:function."
         )
+    readings = _readings(labels, context)
+
+    def predictions(outputs: Sequence[Feed], picks: Sequence[Pick]) -> tuple[Array, int]:
+        """The class of each labelled row, and the number of classes."""
+        rows = (len(labels.by_sample[pick.index]) for pick in picks)
+        found, classes = [], 0
+        for output, count in zip(outputs, rows, strict=True):
+            scores = _class_scores(output, count, labels)
+            found.append(scores.argmax(axis=1))
+            classes = scores.shape[1]
+        return np.concatenate(found), classes
+
+    def metric(picks: Sequence[Pick], index_of: Mapping[str, int]) -> Metric:
+        texts = [text for pick in picks for text in labels.by_sample[pick.index]]
+        truth = np.array([index_of[text] for text in texts])
+
+        def score(outputs: Sequence[Feed]) -> float:
+            predicted, classes = predictions(outputs, picks)
+            _check_classes(index_of, classes, labels)
+            return float(np.mean(predicted == truth))
+
+        def review(outputs: Sequence[Feed]) -> Metric:
+            predicted, classes = predictions(outputs, picks)
+            usable = _within(readings, classes, labels)
+            chosen, note, doubt = review_labels(usable, texts, predicted, classes, labels.origin)
+            return replace(metric(picks, chosen), review=None, note=note, doubt=doubt)
+
+        return Metric("top-1", score, review=review)
+
+    return lambda picks: metric(picks, next(iter(readings.values())))
+
+
+def _readings(labels: Labels, context: Context) -> dict[str, dict[str, int]]:
+    """The ways to turn the labels into classes. Folders named 0 to 11 sort as 0, 1, 10, 11, 2."""
     index_of = _class_indices(labels, context)
-    _check_classes(index_of, _class_count(context), labels)
+    readings = {"their own numbers": index_of}
+    in_order = {text: place for place, text in enumerate(sorted(index_of))}
+    is_numbered = labels.from_folders and all(text.isdecimal() for text in index_of)
+    if is_numbered and in_order != index_of and _class_count(context) in (None, len(in_order)):
+        readings["their places in sorted order, as torchvision numbers them"] = in_order
+    return _within(readings, _class_count(context), labels)
 
-    def score(outputs: Sequence[Feed], picks: Sequence[Pick]) -> float:
-        right = total = 0
-        for output, pick in zip(outputs, picks, strict=True):
-            truth = [index_of[text] for text in labels.by_sample[pick.index]]
-            scores = _class_scores(output, len(truth), labels)
-            if total == 0:
-                _check_classes(index_of, scores.shape[1], labels)
-            right += int((scores.argmax(axis=1) == truth).sum())
-            total += len(truth)
-        return right / total
 
-    return lambda picks: Metric("top-1", lambda outputs: score(outputs, picks))
+def _within(
+    readings: Mapping[str, dict[str, int]], classes: int | None, labels: Labels
+) -> dict[str, dict[str, int]]:
+    """The readings that name only classes that the model has. Refuses if there is none."""
+    usable = {n: x for n, x in readings.items() if classes is None or max(x.values()) < classes}
+    _check_classes(next(iter((usable or readings).values())), classes, labels)
+    return usable
 
 
 def _is_class_scores(shape: Sequence[int | str | None]) -> bool:
@@ -167,7 +206,8 @@ def _check_classes(index_of: Mapping[str, int], count: int | None, labels: Label
     for text, index in index_of.items():
         if index < 0 or (count is not None and index >= count):
             classes = "the model's classes count from 0" + (f" to {count - 1}" if count else "")
+            hint = "They seem to count from 1. " * (index == count and min(index_of.values()) > 0)
             raise InputError(
                 f"{labels.origin}: the label {text!r} is class {index}, but {classes}. "
-                "Use the model's own class indices."
+                f"{hint}Use the model's own class indices."
             )

@@ -1,5 +1,6 @@
 """Making arrays fit a model's inputs, or saying why they do not."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,7 +15,11 @@ Shape = tuple[int, ...]
 def show_shape(shape: Sequence[int | str | None] | None) -> str:
     if shape is None:
         return "any shape"
-    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+    sizes = ["?" if size is None else str(size) for size in shape]
+    # Beside a name, a bare "x" would read as one of its letters.
+    return (" x " if any(re.search(r"[^\W\d]", size) for size in sizes) else "x").join(
+        sizes
+    ) or "scalar"
 
 
 def show_inputs(inputs: Sequence[TensorSpec]) -> str:

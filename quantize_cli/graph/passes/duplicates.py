@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import name_of
+from quantize_cli.graph.rewrite import move_initializer
 from quantize_cli.graph.store import StoredTensor, fingerprint
 
 _GLANCE_BYTES = 1024  # Tells most weights apart without reading them whole.
@@ -22,7 +22,7 @@ def merge_duplicates(model: ir.Model) -> None:
     for similar in _groups(stored, _glance):
         for first, *copies in _groups(similar, lambda value: fingerprint(_stored(value))):
             if any(copy.graph is not first.graph for copy in copies):
-                _move_to(model.graph, first)
+                move_initializer(first, model.graph)
             for copy in copies:
                 copy.replace_all_uses_with(first)
 
@@ -42,9 +42,3 @@ def _stored(value: ir.Value) -> StoredTensor:
 def _glance(value: ir.Value) -> Hashable:
     with open(_stored(value).path, "rb") as file:
         return value.dtype, str(value.shape), file.read(_GLANCE_BYTES)
-
-
-def _move_to(graph: ir.Graph, value: ir.Value) -> None:
-    assert isinstance(value.graph, ir.Graph)
-    del value.graph.initializers[name_of(value)]
-    graph.register_initializer(value)

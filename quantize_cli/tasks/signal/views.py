@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from quantize_cli.numerics.tensors import Array
+from quantize_cli.tasks.signal.tails import (
+    Tail,
+    channels_label,
+    quiet_samples,
+    row_powers,
+    small_channels,
+)
 
 CONFIDENT = 0.5  # The usual threshold for showing a detection.
+_SHORT_AXIS = 32  # Any axis this short may hold channels. A longer one in the middle is space.
+_LONGEST_AXIS = 8192  # Surveyed for small channels, as a flattened map has. More costs time.
 _MOST_CHANNELS = 1024  # A longer axis holds positions or words, and is slow to survey.
 _GAP = 6.0
 """Channels whose sizes differ by this factor, with none between, are different quantities."""
@@ -39,8 +47,10 @@ class Views:
     """Channels that are far smaller than the rest, such as scores beside boxes."""
     scores: Channels | None = None
     """Channels of a detector's scores: from 0 to 1, and mostly low."""
+    tails: tuple[Tail, ...] = ()
     quantity: bool = False
     """Whether a value can be near another, as a label cannot."""
+    no_evidence: str | None = None
 
 
 @dataclass
@@ -48,6 +58,7 @@ class _Axis:
     """Totals for each channel along one axis."""
 
     power: Array
+    total: Array
     low: Array
     high: Array
     confident: Array
@@ -57,12 +68,15 @@ class _Axis:
     def of(cls, values: Array, axis: int) -> _Axis:
         x = np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
         power = np.square(x, dtype=np.float64).sum(axis=0)
-        return cls(power, x.min(axis=0), x.max(axis=0), (x > CONFIDENT).sum(axis=0), len(x))
+        total, confident = x.sum(axis=0, dtype=np.float64), (x > CONFIDENT).sum(axis=0)
+        return cls(power, total, x.min(axis=0), x.max(axis=0), confident, len(x))
 
     def add(self, other: _Axis) -> _Axis:
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         confident, count = self.confident + other.confident, self.count + other.count
-        return _Axis(self.power + other.power, low, high, confident, count)
+        return _Axis(
+            self.power + other.power, self.total + other.total, low, high, confident, count
+        )
 
 
 @dataclass
@@ -72,43 +86,73 @@ class Survey:
     name: str
     shapes: set[tuple[int, ...]] = field(default_factory=set)
     low: float = np.inf
+    high: float = -np.inf
     offset: float = 0.0
     spread: float = 0.0
     _axes: dict[int, _Axis] = field(default_factory=dict)
+    _rows: list[tuple[Array, Array]] = field(default_factory=list)
+    """The power of each row of each sample: of this output, and of the inputs."""
+    _values: int = 0
 
-    def add(self, values: Array) -> None:
-        """`values` are finite."""
+    def add(self, values: Array, input_power: Array) -> None:
+        """`values` are finite, and have a row for each entry of `input_power`."""
+        self._rows.append((row_powers(values, len(input_power)), input_power))
+        self._values += values.size
         if values.size == 0:
             return
         self.shapes.add(values.shape)
-        self.low = min(self.low, float(values.min()))
+        self.low, self.high = (
+            min(self.low, float(values.min())),
+            max(self.high, float(values.max())),
+        )
         if values.ndim == 2:
             self.offset += float(np.square(values.mean(axis=1, dtype=np.float64)).sum())
             self.spread += float(values.var(axis=1, dtype=np.float64).sum())
         for axis in self._steady_axes():
-            if values.shape[axis] <= _MOST_CHANNELS:
+            if values.shape[axis] <= _LONGEST_AXIS:
                 totals = _Axis.of(values, axis)
                 self._axes[axis] = self._axes[axis].add(totals) if axis in self._axes else totals
 
     def _steady_axes(self) -> list[int]:
+        """The axes that may hold channels, the likeliest first: their size never changes."""
         ranks = {len(shape) for shape in self.shapes}
         rank = ranks.pop() if len(ranks) == 1 else 0
-        likely = {0: [], 1: [], 2: [-1], 3: [-1, 1]}.get(rank, [1, -1])
-        return [axis for axis in likely if len({shape[axis] for shape in self.shapes}) == 1]
+        likely = {0: [], 1: [-1], 2: [-1], 3: [-1, 1]}.get(rank, [1, -1])
+        short = [a for a in range(rank - 1) if 1 < min(self.shapes)[a] <= _SHORT_AXIS]
+        axes = dict.fromkeys([*likely, *(a for a in short if a or not self._is_batched())])
+        return [axis for axis in axes if len({shape[axis] for shape in self.shapes}) == 1]
 
-    def views(self) -> Views:
-        axes = {axis: self._axes[axis] for axis in self._steady_axes() if axis in self._axes}
-        if not self._steady_axes():
-            return Views()
-        shape = min(self.shapes)
+    def _is_batched(self) -> bool:
+        return any(len(power) > 1 for power, _ in self._rows)
+
+    def views(self, may_hold_classes: bool) -> Views:
+        every = {axis: self._axes[axis] for axis in self._steady_axes() if axis in self._axes}
+        tails = tuple(filter(None, self._tails(every)))
+        shape = min(self.shapes, default=())
+        if len(shape) < 2 or not self._steady_axes():
+            return Views(tails=tails)
+        usual = (-1,) if len(shape) == 2 else (-1, 1)
+        axes = {a: x for a, x in every.items() if a in usual and shape[a] <= _MOST_CHANNELS}
         small = tuple(c for axis, totals in axes.items() for c in _small_channels(axis, totals))
-        classes = self._holds_classes(shape) and not any(c.axis == -1 for c in small)
+        classes = may_hold_classes and self._holds_classes(shape)
+        classes = classes and not any(channels.axis == -1 for channels in small)
         scores = None
         if len(shape) > 2 and axes and not classes:
             axis = min(axes, key=lambda axis: shape[axis])
             scores = _score_channels(axis, axes[axis])
         hidden = len(shape) == 3 or self.offset > _HIDING_OFFSET**2 * self.spread
-        return Views(classes, classes and hidden and self.low < 0, small, scores)
+        return Views(classes, classes and hidden and self.low < 0, small, scores, tails)
+
+    def _tails(self, axes: Mapping[int, _Axis]) -> Iterator[Tail | None]:
+        # A probability has a scale of its own: a small one is a confident "no", and not quiet.
+        if not self._values or (self.low >= 0 and CONFIDENT < self.high <= 1.001):
+            return
+        power, input_power = map(np.concatenate, zip(*self._rows, strict=True))
+        yield quiet_samples(power, input_power, self._values / len(power))
+        for axis, x in axes.items():
+            peaks = np.maximum(x.high, -x.low)
+            features = bool(_FEATURES.search(self.name))
+            yield small_channels(axis, x.power, x.total, peaks, x.count, features)
 
     def _holds_classes(self, shape: tuple[int, ...]) -> bool:
         if shape[-1] < 2 or -1 not in self._steady_axes() or _FEATURES.search(self.name):
@@ -128,7 +172,7 @@ def _small_channels(axis: int, totals: _Axis) -> Iterable[Channels]:
         alive = peaks[small].max() >= min(0.05, 1e-3 * peaks.max())
         scores = totals.low[small].min() >= 0 and peaks[small].max() <= 1 < peaks.max() / 20
         if alive and (scores or 8 * cut >= len(order)) and cut * totals.count >= 16:
-            yield Channels(_label(small), axis, small)
+            yield Channels(channels_label(small), axis, small)
 
 
 def _score_channels(axis: int, totals: _Axis) -> Channels | None:
@@ -136,14 +180,3 @@ def _score_channels(axis: int, totals: _Axis) -> Channels | None:
     found = np.flatnonzero(sparse & (totals.confident > 0))
     enough = totals.confident[found].sum() >= 8
     return Channels(f"scores over {CONFIDENT}", axis, found) if enough else None
-
-
-def _label(indices: Array) -> str:
-    runs = [
-        [i for _, i in run]
-        for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0])
-    ]
-    if len(runs) > 3:
-        return f"the {len(indices)} smallest channels"
-    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
-    return f"channel{'s' * (len(indices) > 1)} {', '.join(spans)}"

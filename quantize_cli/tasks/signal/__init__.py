@@ -1,9 +1,11 @@
 """The task of last resort: the SQNR of each output against the float model's."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,34 +14,67 @@ from quantize_cli.numerics.masks import HUGE
 from quantize_cli.numerics.padding import drop_padding, real_tokens
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import OutputQuality
+from quantize_cli.tasks.signal.evidence import without_evidence
+from quantize_cli.tasks.signal.rows import RowGroup, matched, row_groups
+from quantize_cli.tasks.signal.tails import row_powers
+from quantize_cli.tasks.signal.views import CONFIDENT, Survey, Views
 from quantize_cli.tasks.task import Task
-from quantize_cli.tasks.views import CONFIDENT, Survey, Views
 
 _ALL = "all values"
+_DISPROOF_DB = 20.0  # An output that cannot show a success can still show a failure.
+_TELLING_DB = 3.0  # The worst few are always a little under the whole. That is no finding.
 _MOST_LABELS = 32  # A narrow integer output with more values is a picture or a sound.
 _SCORE_TOLERANCE = 0.05  # A score that moves less rarely crosses a user's threshold.
 _SCORE_SIGNAL = 0.2
 """Confident scores count as this signal, so that 20 dB is an error of 0.02 on them."""
 
 
+class _Layout(NamedTuple):
+    """What one sample's inputs say about its outputs."""
+
+    real: Array | None
+    """True at each token that is not padding."""
+    power: Array
+    """Of the float inputs, for each row of the batch."""
+
+    def rows(self, values: Array) -> Array:
+        """The inputs' power for each row of an output: pooled, if that has no batch axis."""
+        has_batch = values.ndim > 1 and len(values) == len(self.power)
+        return self.power if has_batch else self.power.mean(keepdims=True)
+
+
 class Signal(Task):
     @cached_property
-    def _real(self) -> list[Array | None]:
-        return [real_tokens(sample) for sample in self.samples]
+    def _layouts(self) -> list[_Layout]:
+        return [_layout(sample) for sample in self.samples]
+
+    @cached_property
+    def _groups(self) -> list[RowGroup]:
+        return row_groups(self.reference, self.samples, self.setup.selected)
 
     @cached_property
     def _views(self) -> dict[str, Views]:
         surveys: dict[str, Survey] = {}
         quantities = set()
-        for outputs, real in zip(self.reference, self._real, strict=True):
+        for outputs, layout in zip(self.reference, self._layouts, strict=True):
             for name, values in outputs.items():
                 survey = surveys.setdefault(name, Survey(name))
                 if _is_quantity(values):
                     quantities.add(name)
                 if values.dtype.kind == "f":
-                    exact = drop_padding(values, real)
-                    survey.add(_ordinary(exact, exact)[0])
-        return {n: replace(x.views(), quantity=n in quantities) for n, x in surveys.items()}
+                    exact = drop_padding(values, layout.real)
+                    survey.add(_ordinary(exact, exact)[0], layout.rows(exact))
+        empty = without_evidence(self.reference, self.setup.independent)
+        return {
+            name: replace(
+                survey.views(
+                    may_hold_classes=not any(name in x.names for x in self._groups if not x.axis)
+                ),
+                quantity=name in quantities,
+                no_evidence=empty.get(name),
+            )
+            for name, survey in surveys.items()
+        }
 
     @property
     def rests_on_peaks(self) -> bool:
@@ -47,9 +82,11 @@ class Signal(Task):
 
     def qualities(self, answers: Iterable[Feed]) -> tuple[OutputQuality, ...]:
         tallies = {name: _Tally(views) for name, views in self._views.items()}
-        for found, exact, real in zip(answers, self.reference, self._real, strict=False):
+        for answer, wanted, layout in zip(answers, self.reference, self._layouts, strict=False):
+            both = matched(wanted, answer, self._groups)
             for name, tally in tallies.items():
-                tally.add(drop_padding(exact[name], real), drop_padding(found[name], real))
+                exact, found = (drop_padding(side[name], layout.real) for side in both)
+                tally.add(exact, found, len(layout.rows(exact)))
         return tuple(tally.quality(name) for name, tally in tallies.items())
 
 
@@ -62,8 +99,12 @@ class _Tally:
         self._powers: defaultdict[str, Array] = defaultdict(lambda: np.zeros(2))
         self._agreed, self._decisions = 0, 0
         self._kind: str | None = None
+        self._samples: list[Array] = []
+        self._channels: dict[int, Array] = {}
 
-    def add(self, exact: Array, found: Array) -> None:
+    def add(self, exact: Array, found: Array, rows: int) -> None:
+        with np.errstate(all="ignore"):
+            self._add_tails(exact, found, rows)
         exact, found = _same_shape(exact, found)
         if exact.size == 0:
             return
@@ -77,6 +118,20 @@ class _Tally:
             self._add_views(exact, found - exact)
         if self._views.classes:
             self._count("top-1", exact.argmax(axis=-1) == found.argmax(axis=-1))
+
+    def _add_tails(self, exact: Array, found: Array, rows: int) -> None:
+        if not self._views.tails:
+            return
+        # An answer of another shape is counted over all values, and has no rows to compare.
+        exact, found = _ordinary(exact, found if found.shape == exact.shape else exact)
+        both = exact, np.nan_to_num(found - exact, nan=np.inf, posinf=np.inf, neginf=np.inf)
+        self._samples.append(np.stack([row_powers(x, rows) for x in both]))
+        for axis in (tail.axis for tail in self._views.tails if exact.size):
+            if axis is not None:
+                powers = np.stack(
+                    [row_powers(np.moveaxis(x, axis, 0), x.shape[axis]) for x in both]
+                )
+                self._channels[axis] = self._channels.get(axis, 0) + powers * exact.size
 
     def _add_views(self, exact: Array, error: Array) -> None:
         views = self._views
@@ -99,10 +154,26 @@ class _Tally:
     def quality(self, name: str) -> OutputQuality:
         pooled = decibels(*self._powers[_ALL])
         figures = {label: decibels(*powers) for label, powers in self._powers.items()}
-        worst = min(figures, key=figures.__getitem__)
+        for tail in self._views.tails if self._samples else ():
+            powers = (
+                np.hstack(self._samples) if tail.axis is None else self._channels.get(tail.axis)
+            )
+            figure = None if powers is None else tail.sqnr_db(*powers)
+            if figure is not None and figure < pooled - _TELLING_DB:
+                figures.setdefault(tail.label, figure)
+        worst, empty = min(figures, key=figures.__getitem__), self._views.no_evidence
         agreement = self._agreed / self._decisions if self._decisions else None
         kind = self._kind if self._decisions else None
-        return OutputQuality(name, figures[worst], worst, pooled, agreement, kind)
+        if empty is not None and figures[worst] >= _DISPROOF_DB:
+            return OutputQuality(name, math.nan, _ALL, pooled, no_evidence=empty)
+        return OutputQuality(name, figures[worst], worst, pooled, agreement, kind, empty)
+
+
+def _layout(sample: Feed) -> _Layout:
+    floats = [x for x in sample.values() if x.dtype.kind == "f" and x.ndim]
+    rows = next((len(x) for x in sample.values() if x.ndim > 1 and len(x)), 1)
+    powers = [row_powers(_ordinary(x, x)[0], rows) for x in floats if len(x) == rows]
+    return _Layout(real_tokens(sample), powers[0] if powers else np.ones(rows))
 
 
 def _ordinary(exact: Array, found: Array) -> tuple[Array, Array]:

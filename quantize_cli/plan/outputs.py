@@ -1,0 +1,33 @@
+"""What the graph shows about each output, for judging it fairly."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from quantize_cli.graph.edit import is_op, name_of, subgraphs
+from quantize_cli.plan.operators import WEIGHTED
+
+_SELECTING = ("NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique")
+
+
+def independent_outputs(model: ir.Model) -> frozenset[str]:
+    """Those that no weighted layer feeds, so that quantization has nothing to change in them."""
+    reached = _downstream(model, lambda node: node.op_type in WEIGHTED or node.domain != "")
+    return frozenset(map(name_of, model.graph.outputs)) - reached
+
+
+def selected_outputs(model: ir.Model) -> frozenset[str]:
+    """Those whose rows are picked by score, so that near ties can change their order."""
+    return _downstream(model, lambda node: node.op_type in _SELECTING)
+
+
+def _downstream(model: ir.Model, is_start: Callable[[ir.Node], bool]) -> frozenset[str]:
+    reached: set[ir.Value | None] = set()
+    for node in model.graph:
+        inner = [node, *(x for body in subgraphs(node) for x in body.all_nodes())]
+        reads = not is_op(node, "Shape", "Size") and any(
+            reached.intersection(x.inputs) for x in inner
+        )
+        if reads or any(map(is_start, inner)):
+            reached.update(node.outputs)
+    return frozenset(name_of(value) for value in model.graph.outputs if value in reached)

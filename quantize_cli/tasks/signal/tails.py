@@ -1,0 +1,87 @@
+"""The quiet samples and the small channels of an output, whose errors a pooled figure hides."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from quantize_cli.numerics.affine import decibels
+from quantize_cli.numerics.tensors import Array
+
+_QUIET_SAMPLE = 1 / 4
+"""Of the mean power. A louder sample's SQNR is within 6 dB of the pooled one, noise being equal."""
+_FAINT_SAMPLE = 1 / 100
+"""The same for an answer of a few values, which is often small by chance, and for its input."""
+_SMALL_CHANNEL = 1 / 36  # As for a group of channels: six times smaller than the others.
+_SILENT = 1e-12  # Under float32's own rounding of the loud values, so no signal at all.
+_ENOUGH_VALUES = 16  # With fewer, a sample's own power is too much a matter of chance.
+_SPIKY = 8.0
+"""Peak over RMS. Such a channel is a rare class or a nearly dead unit, judged by its peaks."""
+_SAMPLE_TAIL, _CHANNEL_TAIL, _FEATURE_TAIL = 1 / 20, 1 / 64, 1 / 8
+"""The share that must be this bad. Less catches rarer faults, and raises more false alarms.
+Features are read through products, in which a few small channels do not count."""
+
+
+class Tail(NamedTuple):
+    label: str
+    axis: int | None
+    """That of the channels, or None for samples."""
+    members: Array
+    """The indices of the quiet ones."""
+    rank: int
+    """How many of them must be bad. The figure is that of the best among the worst so many."""
+
+    def sqnr_db(self, signal: Array, noise: Array) -> float | None:
+        """Given each one's powers, of all the channels or of the first so many samples."""
+        seen = self.members[self.members < len(signal)]
+        seen = seen[signal[seen] > 0]
+        ratios = np.sort(noise[seen] / signal[seen])
+        return decibels(1, float(ratios[-min(self.rank, len(ratios))])) if len(ratios) else None
+
+
+def row_powers(values: Array, rows: int) -> Array:
+    """The mean square of each of a sample's `rows`, which is its batch size or else 1."""
+    flat = values.reshape(rows, -1) if values.size else np.zeros((rows, 1))
+    return np.asarray(np.einsum("rk,rk->r", flat, flat, dtype=np.float64) / flat.shape[1])
+
+
+def quiet_samples(power: Array, input_power: Array, values_each: float) -> Tail | None:
+    quiet = power < _QUIET_SAMPLE * power.mean()
+    if values_each < _ENOUGH_VALUES:
+        faint = power < _FAINT_SAMPLE * power.mean()
+        quiet = faint & (input_power < _FAINT_SAMPLE * input_power.mean())
+    members = np.flatnonzero(quiet & (power > _SILENT * power.mean()))
+    rank = math.ceil(_SAMPLE_TAIL * len(power))
+    return Tail("the quietest samples", None, members, rank) if len(members) >= rank else None
+
+
+def small_channels(
+    axis: int, power: Array, total: Array, peaks: Array, count: int, features: bool
+) -> Tail | None:
+    """`power` and `total` are each channel's sum of squares and sum, over `count` values."""
+    if count < 2:
+        return None
+    # Among few values, some channels are small by chance: about one in 30,000 is, at this limit.
+    limit = min(_SMALL_CHANNEL, 10 ** (-9 / (count - 1)))
+    # One that varies as much as the others is the same quantity, and only happens to lie near zero.
+    variation = power - np.square(total) / count
+    small = (power < limit * power.mean()) & (variation < limit * variation.mean())
+    small &= power > _SILENT * power.mean()
+    steady = np.square(peaks, dtype=np.float64) * count < _SPIKY**2 * power
+    members = np.flatnonzero(small & steady)
+    rank = math.ceil((_FEATURE_TAIL if features else _CHANNEL_TAIL) * len(power))
+    if len(members) < rank:
+        return None
+    return Tail(f"small {channels_label(members)}", axis, members, rank)
+
+
+def channels_label(indices: Array) -> str:
+    runs = [
+        [i for _, i in run]
+        for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0])
+    ]
+    if len(runs) > 3:
+        return f"channels ({len(indices)} of them)"
+    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+    return f"channel{'s' * (len(indices) > 1)} {', '.join(spans)}"
