@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-Resize = Literal["stretch", "crop", "letterbox", "pad"]
+Resize = Literal["stretch", "crop", "letterbox", "letterbox-corner", "pad"]
 PruneScore = Literal["auto", "received", "first-token"]
 Form = Literal["qdq", "standard"]
 

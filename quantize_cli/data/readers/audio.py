@@ -5,10 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from quantize_cli.data.preprocess.audio_config import (
+    RATES,
+    SoundPadding,
+    SoundSettings,
+    sound_settings,
+)
 from quantize_cli.data.preprocess.audio_inputs import (
     SPEECH_RATE,
     STREAM_FRAME_SECONDS,
@@ -16,7 +21,7 @@ from quantize_cli.data.preprocess.audio_inputs import (
     next_state,
     role_of,
 )
-from quantize_cli.data.preprocess.images import CONFIG
+from quantize_cli.data.preprocess.configs import CONFIG, find_config
 from quantize_cli.data.preprocess.waveforms import log_mel, resample
 from quantize_cli.data.readers import Reader
 from quantize_cli.data.sample import Context, Sample, hash_text
@@ -24,13 +29,11 @@ from quantize_cli.data.shaping.conform import conform, fixed_size, show_inputs
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
 from quantize_cli.runtime.session import Machine, RunError, Session
-from quantize_cli.support.files import hash_file, import_extra, read_config, reading
+from quantize_cli.support.files import hash_file, import_extra, reading
 from quantize_cli.support.lazy import Lazy, chain
 
 CLIP_SECONDS = 30  # Whisper's window. Longer clips cost attention much memory.
 LEAD_IN_FRAMES = 32  # More settle the state further, at a model run each.
-
-_RATES = range(1000, 768_001)
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,13 @@ class _AudioSteps:
     normalize: bool
     mel: tuple[int, int, int] | None
     """Bands, window and hop."""
+    padding: SoundPadding
 
     def __repr__(self) -> str:
         """Part of each sample's id, which statistics files store, so it must not change."""
-        return f"_Recipe({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        shown = dict(vars(self))
+        del shown["padding"]  # It enters the ids of only the clips that it changes.
+        return f"_Recipe({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
 @dataclass(frozen=True)
@@ -70,28 +76,22 @@ def _probe(path: Path) -> _Clip:
     soundfile = import_extra("soundfile", "audio", path)
     with reading(path, "audio", RuntimeError, ValueError), path.open("rb") as file:
         info = soundfile.info(file)
-        if not 0 < info.frames < 1 << 40 or info.samplerate not in _RATES:
+        if not 0 < info.frames < 1 << 40 or info.samplerate not in RATES:
             raise ValueError(f"it claims {info.frames} frames at {info.samplerate} Hz")
     return _Clip(path, info.samplerate, info.frames)
 
 
 def _choose_steps(clips: Sequence[_Clip], context: Context) -> _AudioSteps:
-    named = context.options.preprocess
-    config = read_config(Path(named)) if named else context.config(CONFIG)
-    whisper = "Whisper" in str(config.get("feature_extractor_type"))
-    sound = _sound_input(context.inputs, clips[0].path, whisper, config)
+    config = find_config(context, ("feature_extractor", "audio_processor"))
     roles = set(map(role_of, context.inputs))
-    usual = SPEECH_RATE if whisper or "rate" in roles else statistics.mode(c.rate for c in clips)
-    with reading(Path(named or CONFIG), "audio settings", ValueError, TypeError):
-        rate = int(config.get("sampling_rate", usual))
-        mel = [int(config.get(k, v)) for k, v in (("feature_size", 80), ("n_fft", 400))]
-        bands, window, hop = *mel, int(config.get("hop_length", 160))
-        if rate not in _RATES or min(bands, window, hop) < 1:
-            raise ValueError("a rate or a size is out of range")
-    normalize = bool(config.get("do_normalize"))
-    if whisper:
-        length = (fixed_size(sound, -1) or CLIP_SECONDS * rate // hop) * hop
-        return _AudioSteps(sound, rate, length, normalize, (bands, window, hop))
+    given = sound_settings(config, takes_mask="mask" in roles) if config else SoundSettings()
+    sound = _sound_input(context.inputs, clips[0].path, given)
+    usual = SPEECH_RATE if given.mel or "rate" in roles else statistics.mode(c.rate for c in clips)
+    rate = given.rate or usual
+    if given.mel:
+        hop = given.mel[-1]
+        length = (fixed_size(sound, -1) or int(given.seconds * rate) // hop) * hop
+        return _AudioSteps(sound, rate, length, given.normalize, given.mel, given.padding)
     steps = fixed_size(sound, _time_axis(sound))
     if steps is None and "state" in roles:
         steps = round(STREAM_FRAME_SECONDS * rate)
@@ -99,14 +99,12 @@ def _choose_steps(clips: Sequence[_Clip], context: Context) -> _AudioSteps:
             f"The model streams and does not fix its frame, so {steps} steps were assumed. "
             f"Give its real frame with --input-shape {sound.name}:1xN."
         )
-    if not config:
+    if not (config and config.values):
         context.notes.append(f"No {CONFIG} gives the model's sample rate or normalization.")
-    return _AudioSteps(sound, rate, steps, normalize, None)
+    return _AudioSteps(sound, rate, steps, given.normalize, None, given.padding)
 
 
-def _sound_input(
-    inputs: Sequence[TensorSpec], path: Path, whisper: bool, config: dict[str, Any]
-) -> TensorSpec:
+def _sound_input(inputs: Sequence[TensorSpec], path: Path, given: SoundSettings) -> TensorSpec:
     unknown = [spec for spec in inputs if role_of(spec) is None]
     if len(unknown) != 1:
         raise InputError(
@@ -117,7 +115,12 @@ def _sound_input(
     (sound,) = unknown
     rank = len(sound.shape or "??")
     mono = rank < 3 or (rank == 3 and 1 in (fixed_size(sound, 1), fixed_size(sound, 2)))
-    if sound.dtype.kind != "f" or not (whisper or (mono and config.get("feature_size", 1) == 1)):
+    if given.features != 1 and not given.mel:
+        raise InputError(
+            f"{path}: feature_size={given.features} in the preprocessing asks for features, and "
+            "only Whisper's are made. Use --data FILE.py:function."
+        )
+    if sound.dtype.kind != "f" or not (given.mel or mono):
         raise InputError(
             f"{path}: input {show_inputs([sound])} is not a mono float waveform. For Whisper, put "
             f"its {CONFIG} beside the model; for other features, use --data FILE.py:function."
@@ -161,6 +164,8 @@ def _samples(
     longest = -(-(how.length or CLIP_SECONDS * how.rate) * clip.rate // how.rate)
     count = -(-clip.frames // longest)
     span = longest if how.length else -(-clip.frames // count)
+    short = -(-clip.frames * how.rate // clip.rate) < (how.length or 0)
+    padding = [how.padding] if short and how.padding != SoundPadding() else []
     content: Callable[[], str] = cache(partial(hash_file, clip.path))
 
     def feed(index: int, where: str) -> Feed:
@@ -178,7 +183,7 @@ def _samples(
 
     def sample(index: int) -> Sample:
         where = f"{clip.path}" + (f", at {index * span / clip.rate:.2f} s" if count > 1 else "")
-        made = index, how, context.inputs, session is None
+        made = index, how, context.inputs, session is None, *padding
         return Sample(
             where, lambda: feed(index, where), lambda: hash_text(content(), made), clip.path
         )
@@ -198,19 +203,32 @@ def _wave(clip: _Clip, start: int, stop: int, how: _AudioSteps) -> Array:
 def _feed(wave: Array, how: _AudioSteps, inputs: Sequence[TensorSpec], where: str) -> Feed:
     wave = wave[: how.length]
     heard = len(wave)
-    if how.normalize:
-        wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
-    wave = np.pad(wave, (0, (how.length or heard) - heard))
+    gap = (how.length or heard) - heard
+    if how.normalize and not how.padding.normalized:
+        wave = _normalized(wave)
+    wave = np.pad(
+        wave, (gap, 0) if how.padding.left else (0, gap), constant_values=how.padding.value
+    )
+    if how.padding.normalized:
+        wave = _normalized(wave)
     steps = len(wave)
     if how.mel:
         sound = log_mel(wave, how.rate, *how.mel)
-        heard, steps = -(-heard // how.mel[-1]), sound.shape[-1]
+        # A frame counts as heard if its first step is.
+        hop, steps = how.mel[-1], sound.shape[-1]
+        heard = heard // hop if how.padding.left else -(-heard // hop)
     else:
         shape = [1] * len(how.sound.shape or "??")
         shape[_time_axis(how.sound)] = steps
         sound = wave.reshape(shape)
     arrays = {s.name: fill(s, how.rate, heard, steps) for s in inputs if role_of(s)}
+    if how.padding.left:
+        arrays |= {s.name: arrays[s.name][:, ::-1] for s in inputs if role_of(s) == "mask"}
     return conform(arrays | {how.sound.name: sound}, inputs, where)
+
+
+def _normalized(wave: Array) -> Array:
+    return np.asarray((wave - wave.mean()) / np.sqrt(wave.var() + 1e-7))
 
 
 READER = Reader("audio", (".wav", ".flac", ".ogg", ".mp3"), read)

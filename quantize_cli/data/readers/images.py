@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from quantize_cli.data.preprocess.images import ImageSteps, choose_steps
+from quantize_cli.data.preprocess.geometry import Landing, land
+from quantize_cli.data.preprocess.image_steps import ImageSteps, Sizing
+from quantize_cli.data.preprocess.images import choose_steps
 from quantize_cli.data.readers import Reader
 from quantize_cli.data.sample import Context, Sample, hash_text
 from quantize_cli.data.shaping.conform import conform, fixed_size, show_inputs, show_shape
@@ -27,7 +29,6 @@ MAX_UNRESIZED_PIXELS = 1024 * 1024
 
 # Named, so that a disguised file never reaches a decoder that starts another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-_LETTERBOX_GREY = (114, 114, 114)  # As in Ultralytics and YOLOX.
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,18 @@ def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
     context.notes.append(f"Images: {steps}.")
 
     def feed(path: Path) -> Feed:
-        values = _prepare(_decode(path, steps), steps, layout.channels)
-        arrays = {mask.name: np.ones(values.shape[:2], mask.dtype) for mask in masks}
+        image = _decode(path, steps)
+        landing = land((image.height, image.width), steps)
+        _check_landing(landing, steps, path)
+        values = _prepare(image, landing, steps, layout.channels)
+        arrays = {mask.name: _pixel_mask(mask, landing, steps) for mask in masks}
         arrays[spec.name] = values.transpose(2, 0, 1) if layout.channels_first else values
         return conform(arrays, context.inputs, str(path))
 
     def digest(path: Path) -> str:
-        with _opened(path, steps):
-            return hash_text(hash_file(path), steps, layout, spec.name, spec.dtype.str)
+        with _opened(path, steps) as image:
+            whitened = ["on white"] if steps.on_white and _is_transparent(image) else []
+            return hash_text(hash_file(path), steps, layout, spec.name, spec.dtype.str, *whitened)
 
     def sample(index: int) -> Sample:
         path = files[index]
@@ -94,6 +99,18 @@ def _layout(spec: TensorSpec, folder: Path, gray: bool) -> _Layout:
 def _fit_steps(
     steps: ImageSteps, layout: _Layout, spec: TensorSpec, context: Context
 ) -> ImageSteps:
+    if not {len(steps.mean), len(steps.std)} <= {1, layout.channels}:
+        raise InputError(
+            f"Input {show_inputs([spec])} has {layout.channels} channel(s), but the preprocessing "
+            f"is: {steps}. Give --mean and --std one value, or one for each channel."
+        )
+    steps = replace(steps, gray=steps.gray or layout.channels == 1)
+    if not (layout.width or context.options.size):
+        if layout.height and steps.resize == "pad":
+            return replace(steps, size=None, sizing=Sizing("height", (layout.height, 0)))
+        sizing = steps.sizing
+        if sizing and not (layout.height or sizing.crop or sizing.pad):
+            return replace(steps, size=None)
     height, width = steps.size or (None, None)
     height, width = layout.height or height, layout.width or width
     size = (height, width) if height and width else None
@@ -105,12 +122,31 @@ def _fit_steps(
         raise InputError(f"Size {show_shape(size)} is over {MAX_PIXELS:,} pixels. Lower --size.")
     if size is None and context.options.resize:
         raise InputError(f"--resize needs --size HxW, since {show_inputs([spec])} fixes none.")
-    if not {len(steps.mean), len(steps.std)} <= {1, layout.channels}:
+    return steps.at(size)
+
+
+def _check_landing(landing: Landing, steps: ImageSteps, path: Path) -> None:
+    if math.prod(landing.frame) > MAX_PIXELS:
         raise InputError(
-            f"Input {show_inputs([spec])} has {layout.channels} channel(s), but the preprocessing "
-            f"is: {steps}. Give --mean and --std one value, or one for each channel."
+            f"{path}: would become {show_shape(landing.frame)}, which is over {MAX_PIXELS:,} "
+            "pixels. Remove it, or give --size HxW."
         )
-    return replace(steps, size=size, gray=steps.gray or layout.channels == 1)
+    overflows = landing.scaled[0] > landing.frame[0] or landing.scaled[1] > landing.frame[1]
+    if overflows and landing.fill is None:
+        raise InputError(
+            f"{path}: at {show_shape(landing.scaled)} it does not fit the pad_size of "
+            f"{show_shape(landing.frame)}. Give --resize, or use --data FILE.py:function."
+        )
+
+
+def _pixel_mask(spec: TensorSpec, landing: Landing, steps: ImageSteps) -> Array:
+    """Zero where a processor pads. The model scales it, so a fixed size may be any size."""
+    mask = np.full(landing.frame, not (steps.sizing and steps.sizing.pad), spec.dtype)
+    mask[landing.covered] = 1
+    for axis in (-2, -1):
+        if wanted := fixed_size(spec, axis):
+            mask = mask.take(np.arange(wanted) * mask.shape[axis] // wanted, axis)
+    return mask
 
 
 @contextlib.contextmanager
@@ -119,9 +155,10 @@ def _opened(path: Path, steps: ImageSteps) -> Iterator[Image.Image]:
     formats = [name for name in _FORMATS if name in Image.OPEN]
     damage = (ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
     with reading(path, "an image", *damage), Image.open(path, formats=formats) as image:
-        limit = MAX_PIXELS if steps.size else MAX_UNRESIZED_PIXELS
+        resized = steps.size or (steps.sizing and steps.sizing.rule != "keep")
+        limit = MAX_PIXELS if resized else MAX_UNRESIZED_PIXELS
         if image.width * image.height > limit:
-            remedy = "Shrink or remove it" if steps.size else "Give --size HxW to resize it"
+            remedy = "Shrink or remove it" if resized else "Give --size HxW to resize it"
             raise InputError(
                 f"{path}: {image.height}x{image.width} is over {limit:,} pixels. {remedy}."
             )
@@ -134,8 +171,17 @@ def _decode(path: Path, steps: ImageSteps) -> Image.Image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
             return _to_8_bits(np.asarray(image))
+        if steps.on_white and _is_transparent(image):
+            white = Image.new("RGBA", image.size, "white")
+            return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
         mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
         return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
+
+
+def _is_transparent(image: Image.Image) -> bool:
+    if not image.has_transparency_data or image.mode.startswith(("I", "F")):
+        return False
+    return bool(np.asarray(image.convert("RGBA").getchannel("A")).min() < 255)
 
 
 def _to_8_bits(pixels: Array) -> Image.Image:
@@ -146,48 +192,38 @@ def _to_8_bits(pixels: Array) -> Image.Image:
     return Image.fromarray(np.rint(pixels * (255 / top)).astype(np.uint8))
 
 
-def _prepare(image: Image.Image, steps: ImageSteps, channels: int) -> Array:
+def _prepare(image: Image.Image, landing: Landing, steps: ImageSteps, channels: int) -> Array:
     """Height x width x channels."""
     # A grey file is its own luma: converting it would round some levels down.
     luma_mode = "RGB" if image.mode == "L" else "YCbCr"
-    image = image.convert("RGB")
-    if steps.size:
-        image = _resize(image, steps, *steps.size)
+    image = _draw(image.convert("RGB"), landing, steps.resample)
     pixels = np.asarray(image.convert(luma_mode) if steps.gray else image)
     pixels = pixels[..., :1].repeat(channels, axis=2) if steps.gray else pixels
     values = (pixels[..., ::-1] if steps.bgr else pixels).astype(np.float32)
     values /= np.float32(1 / steps.scale)
     values -= np.array(steps.mean, np.float32)
     values /= np.array(steps.std, np.float32)
-    if steps.size and steps.resize == "pad":
-        return np.pad(values, ((0, 0), (0, steps.size[1] - image.width), (0, 0)))
+    if landing.fill is None and landing.scaled != landing.frame:
+        padded = np.zeros_like(values)
+        padded[landing.covered] = values[landing.covered]
+        return padded
     return values
 
 
-def _resize(image: Image.Image, steps: ImageSteps, height: int, width: int) -> Image.Image:
-    if steps.resize == "letterbox":
-        zoom = min(width / image.width, height / image.height)
-        inner = max(1, round(image.width * zoom)), max(1, round(image.height * zoom))
-        canvas = Image.new("RGB", (width, height), _LETTERBOX_GREY)
-        corner = (width - inner[0]) // 2, (height - inner[1]) // 2
-        canvas.paste(image.resize(inner, steps.resample), corner)
-        return canvas
-    if steps.resize == "pad":
-        natural = -(-height * image.width // image.height)
-        return image.resize((min(width, natural), height), steps.resample)
-    wide, high = round(width * steps.margin), round(height * steps.margin)
-    if steps.resize == "crop":
-        wide, high = (
-            max(wide, high * image.width // image.height),
-            max(high, wide * image.height // image.width),
-        )
-    left, top = (wide - width) // 2, (high - height) // 2
-    box = left, top, left + width, top + height
-    if wide * high > MAX_PIXELS:  # A thin strip: enlarge only the part that is kept.
+def _draw(image: Image.Image, landing: Landing, resample: Image.Resampling) -> Image.Image:
+    (high, wide), (top, left) = landing.scaled, landing.offset
+    if high * wide > MAX_PIXELS:  # A thin strip: enlarge only the part that is kept.
+        rows, columns = landing.covered
+        box = columns.start - left, rows.start - top, columns.stop - left, rows.stop - top
         x0, y0, x1, y1 = (edge * image.width / wide for edge in box)
-        inside = x0, y0, min(x1, image.width), min(y1, image.height)
-        return image.resize((width, height), steps.resample, inside)
-    return image.resize((wide, high), steps.resample).crop(box)
+        inside = x0, min(y0, image.height), min(x1, image.width), min(y1, image.height)
+        image = image.resize((box[2] - box[0], box[3] - box[1]), resample, inside)
+        top, left = rows.start, columns.start
+    else:
+        image = image.resize((wide, high), resample)
+    canvas = Image.new("RGB", landing.frame[::-1], (landing.fill or 0,) * 3)
+    canvas.paste(image, (left, top))
+    return canvas
 
 
 READER = Reader("image", SUFFIXES, read)
