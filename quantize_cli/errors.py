@@ -1,6 +1,20 @@
-"""The errors that the tool raises on purpose, each with its exit code."""
+"""The errors that the tool raises on purpose, and how users' text is made safe to show."""
 
-from quantize_cli.support.printable import printable
+import unicodedata
+
+_HIDDEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+"""Controls, format marks such as right-to-left overrides, surrogates and line separators."""
+
+
+def printable(text: str) -> str:
+    """The text on one line, with anything that could steer a terminal or reorder it spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(c)[1:-1] if is_hidden(c) else c for c in text)
+
+
+def is_hidden(character: str) -> bool:
+    return unicodedata.category(character) in _HIDDEN
 
 
 class QuantizeError(Exception):

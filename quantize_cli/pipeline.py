@@ -13,7 +13,7 @@ from quantize_cli.audit.coverage import coverage_of
 from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.emit.provenance import record_of
-from quantize_cli.errors import QuantizeError
+from quantize_cli.errors import QuantizeError, printable
 from quantize_cli.graph.load import Source
 from quantize_cli.graph.save import staged
 from quantize_cli.plan.outputs import independent_outputs, selected_outputs
@@ -28,7 +28,6 @@ from quantize_cli.stages.prepare import Baseline, prepared
 from quantize_cli.stages.rescale import rescaled
 from quantize_cli.stages.search import analyzed, searched
 from quantize_cli.stages.verify import nothing_quantized, verified
-from quantize_cli.support.printable import printable
 from quantize_cli.tasks import task_named
 from quantize_cli.tasks.task import TaskSetup
 from quantize_cli.verify.check import Check

@@ -22,6 +22,13 @@ classifier (float[N, 64] x) => (float[N, 10] logits) {
 """
 
 
+@pytest.fixture(autouse=True)
+def shortest_timings(monkeypatch):
+    """No test asserts a measured speed, so none needs a narrow interval for it."""
+    monkeypatch.setattr("quantize_cli.verify.check._TIMING_SECONDS", 0)
+    monkeypatch.setattr("quantize_cli.runtime.timing._TURN_SECONDS", 1e-6)
+
+
 @pytest.fixture
 def tiny_proto():
     """A two-layer classifier whose nodes are named hidden, relu and head."""

@@ -64,7 +64,7 @@ def test_a_missed_gate_is_a_status_and_writes_nothing(tiny_proto, tiny_samples):
         ({"model": "absent.onnx"}, "absent.onnx"),
         ({"output": io.StringIO()}, "'wb'"),
         ({"output": "samples.npy"}, "--data"),
-        ({"stats": "model.onnx"}, "the model"),
+        ({"stats": "model.onnx"}, "an input model"),
         ({"min_snqr": 3}, "min_sqnr"),
     ],
 )

@@ -31,7 +31,7 @@ class View:
         # A model that these passes refuse is still worth describing as it stands.
         with contextlib.suppress(PassError, ValueError):
             InlinePass()(self.model)
-        with contextlib.suppress(PassError, ValueError):
+        with contextlib.suppress(PassError, ValueError, ir.serde.SerdeError):
             ShapeInferencePass(check_type=False, strict_mode=False)(self.model)
         self.nodes = list(self.model.graph.all_nodes())
         self.constants = constant_values(self.model)

@@ -39,8 +39,8 @@ def compare_models(models: Sequence[Path], settings: Mapping[str, Any], console:
 def analyze_model(models: Sequence[Path], settings: Mapping[str, Any], console: Console) -> int:
     from quantize_cli.api import analyze
     from quantize_cli.cli import overrides_file
+    from quantize_cli.errors import printable
     from quantize_cli.report.analysis import analysis_json, analysis_text
-    from quantize_cli.support.printable import printable
 
     model = models[0]
     output = Path(settings.get("output", model.parent / f"{model.stem}.overrides.toml"))

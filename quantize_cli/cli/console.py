@@ -12,8 +12,7 @@ from typing import TextIO
 
 import click
 
-from quantize_cli.errors import InputError
-from quantize_cli.support.printable import printable
+from quantize_cli.errors import InputError, printable
 
 
 @dataclass

@@ -70,7 +70,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("metric", "FILE.py:NAME", "A function that scores the outputs; higher is better."),
     ),
     "Images": (
-        Flag("preprocess", "imagenet|FILE", "A preset, or a preprocessor_config.json."),
+        Flag("preprocess", "imagenet|FILE", "A preset, or a Hugging Face processor's JSON file."),
         Flag("size", "HxW", "Image size. Default: the model's."),
         _one_of("resize", "How to reach that size"),
         Flag("mean", "A,B,C", "Subtracted from each channel."),

@@ -7,9 +7,8 @@ import click
 
 from quantize_cli.cli import signals
 from quantize_cli.cli.console import Console
-from quantize_cli.errors import InputError, QuantizeError
+from quantize_cli.errors import InputError, QuantizeError, printable
 from quantize_cli.result import Result
-from quantize_cli.support.printable import printable
 
 
 def failure(error: Exception, model: str, console: Console, *, named: bool = False) -> Result:

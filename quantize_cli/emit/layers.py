@@ -30,8 +30,10 @@ def write_layers(
 
 
 def _write_qdq(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLayer) -> None:
+    # onnxruntime makes MatMulNBits of these, and fails to load if the weight is in an outer graph.
+    local = layer.kind == "dense" and not writer.plan.choices[layer.name].spec.multiplies_bytes
     for weight, codes in zip(layer.weights, numbers.weights, strict=True):
-        node.replace_input_with(weight.index, writer.kernel_weight(codes))
+        node.replace_input_with(weight.index, writer.kernel_weight(codes, local))
 
 
 def _write_stored(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLayer) -> None:

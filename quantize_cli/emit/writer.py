@@ -34,14 +34,16 @@ class Writer(Builder):
         tensor = (
             ir.Tensor(np.asarray(values)) if isinstance(values, np.ndarray | np.generic) else values
         )
-        key = fingerprint(tensor)
         if tensor.nbytes < _WORTH_SHARING:
-            return self.shared(key, partial(super().const, tensor, hint))
-        if key not in self._weights:
+            return self._local_const(tensor, hint)
+        if (key := fingerprint(tensor)) not in self._weights:
             self._weights[key] = super().const(tensor, hint)
         elif self._weights[key].graph is not self._graph:
             move_initializer(self._weights[key], self._main)
         return self._weights[key]
+
+    def _local_const(self, tensor: ir.TensorProtocol, hint: str = "c") -> ir.Value:
+        return self.shared(fingerprint(tensor), partial(super().const, tensor, hint))
 
     def round_trip(self, x: ir.Value, scale: float, zero_point: int, bits: int) -> ir.Value:
         """Quantize, then dequantize."""
@@ -97,19 +99,23 @@ class Writer(Builder):
     def _integer_type(self, bits: int) -> str:
         return f"int{bits}" if self.target.symmetric else f"uint{bits}"
 
-    def kernel_weight(self, weight: RoundedWeight) -> ir.Value:
-        """Behind a DequantizeLinear, which the runtime fuses into an integer kernel."""
+    def kernel_weight(self, weight: RoundedWeight, local: bool = False) -> ir.Value:
+        """Behind a DequantizeLinear, which the runtime fuses into an integer kernel.
+
+        `local` keeps all its constants in the reader's own graph.
+        """
         if self.simulates:
             return self.stored_weight(weight)
-        codes = self.const(weight.codes)
+        const = self._local_const if local else self.const
+        codes, scale = const(weight.codes), ir.Tensor(np.asarray(weight.scale))
         if weight.zero_point is not None:
-            zero = self.const(ir.Tensor(weight.zero_point, ir.DataType.UINT4))
+            zero = const(ir.Tensor(weight.zero_point, ir.DataType.UINT4))
             return self.op(
-                "DequantizeLinear", codes, weight.scale, zero, axis=0, block_size=weight.block
+                "DequantizeLinear", codes, const(scale), zero, axis=0, block_size=weight.block
             )
-        zeros = np.zeros(weight.scale.shape, np.int8)
+        zeros = ir.Tensor(np.zeros(weight.scale.shape, np.int8))
         axis = {"axis": weight.axis} if weight.scale.ndim else {}
-        return self.op("DequantizeLinear", codes, weight.scale, zeros, **axis)
+        return self.op("DequantizeLinear", codes, const(scale), const(zeros), **axis)
 
     def stored_weight(self, weight: RoundedWeight) -> ir.Value:
         """Behind Cast and Mul, which the runtime folds at load, so that it computes as before."""

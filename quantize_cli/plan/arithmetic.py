@@ -4,12 +4,12 @@ Such a product has few constants, so quantizing it saves nothing. Its input has 
 which every step counts, such as pixels, or positions beyond those that calibration saw.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import is_op
+from quantize_cli.graph.edit import constant, is_op, name_of
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.operators import WEIGHTED
@@ -40,6 +40,21 @@ def arithmetic_reason(layer: Layer, node: ir.Node, is_only_kind: bool) -> str | 
     if tiny or (layer.parameters <= _HAND_WRITTEN and _is_round(weight.tensor.numpy())):
         return "it is arithmetic on a few constants, not a learned layer"
     return None
+
+
+def gives_coordinates(node: ir.Node, layers: Mapping[str, Layer]) -> bool:
+    """Whether this is a last layer whose values the graph lays on a grid of places, as boxes."""
+    later, waiting, on_grid = {node}, [node], False
+    while waiting:
+        for reader in {r for value in waiting.pop().outputs for r in value.consumers()} - later:
+            layer = layers.get(name_of(reader))
+            if layer is not None and layer.parameters > _FEW_CONSTANTS:
+                return False
+            offsets = map(constant, reader.inputs) if is_op(reader, "Add", "Sub") else ()
+            on_grid |= any(x is not None and x.size > _FEW_CONSTANTS for x in offsets)
+            later.add(reader)
+            waiting.append(reader)
+    return on_grid
 
 
 def has_no_large_layer(layers: Iterable[Layer]) -> bool:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import is_op, name_of
 from quantize_cli.numerics.weights import WeightFormat
-from quantize_cli.plan.arithmetic import arithmetic_reason, has_no_large_layer
+from quantize_cli.plan.arithmetic import arithmetic_reason, gives_coordinates, has_no_large_layer
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.operators import AMPLIFIERS
 from quantize_cli.plan.overrides import Overrides
@@ -56,7 +56,7 @@ def first_choices(
     choices = {
         name: Choice("float", excluded[name], pinned=True)
         if name in excluded
-        else _choose(layer, nodes[name], fmt, all_small)
+        else _choose(layer, nodes[name], fmt, layers, all_small)
         for name, layer in layers.items()
     }
     mirrors = table_mirrors(layers) if fmt.precision.blocks else ()
@@ -64,7 +64,9 @@ def first_choices(
     return choices | {name: tied for name in mirrors if choices[name].spec.blocks}
 
 
-def _choose(layer: Layer, node: ir.Node, fmt: Format, all_small: bool) -> Choice:
+def _choose(
+    layer: Layer, node: ir.Node, fmt: Format, layers: Mapping[str, Layer], all_small: bool
+) -> Choice:
     wanted, target = fmt.precision, fmt.target
     if not all(_has_ordinary_values(weight.tensor) for weight in layer.weights):
         return Choice("float", "its weights hold masks or non-finite values")
@@ -78,6 +80,8 @@ def _choose(layer: Layer, node: ir.Node, fmt: Format, all_small: bool) -> Choice
     rounds_output = wanted.is_integer and layer.kind == "conv" and target.units == "between-layers"
     if rounds_output and (op := _amplifier(node)):
         return Choice("weights", f"its output feeds {op}, which would amplify 8-bit steps")
+    if rounds_output and gives_coordinates(node, layers):
+        return Choice("weights", "its output becomes coordinates, which 8-bit steps would move")
     return Choice(wanted.name)
 
 

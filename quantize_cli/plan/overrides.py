@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quantize_cli.errors import InputError
+from quantize_cli.errors import InputError, is_hidden
 from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.support.files import MAX_CONFIG_BYTES, parse_toml, read_limited
-from quantize_cli.support.printable import is_hidden
 
 VERSION = 1
 _KEYS = ("version", "share", "precision", "range")

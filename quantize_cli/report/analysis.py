@@ -1,10 +1,10 @@
 """What `quantize analyze` prints."""
 
+from quantize_cli.errors import printable
 from quantize_cli.report import summary, terminal, words
 from quantize_cli.report.as_json import document, plain
 from quantize_cli.report.summary import Row
 from quantize_cli.result import Analysis
-from quantize_cli.support.printable import printable
 
 _SHOWN = 20
 

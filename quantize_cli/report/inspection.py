@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from quantize_cli.errors import printable
 from quantize_cli.report import terminal, words
 from quantize_cli.report.as_json import document, plain
 from quantize_cli.report.layers import kernel_counts, kernel_lines
 from quantize_cli.report.summary import Row
-from quantize_cli.support.printable import printable
 
 if TYPE_CHECKING:
     from quantize_cli.audit.inspection import InspectedLayer, Inspection, Port

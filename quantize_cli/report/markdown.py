@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from quantize_cli.errors import printable
 from quantize_cli.report import summary, words
 from quantize_cli.report.layers import precision_name
 from quantize_cli.result import Result
-from quantize_cli.support.printable import printable
 
 _ICONS = {"good": "\u2705", "warn": "\u26a0\ufe0f", "bad": "\u274c", "plain": "\u23ed\ufe0f"}
 _COMMENT_LIMIT = 60_000

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable, Sequence
 
-from quantize_cli.support.printable import printable
+from quantize_cli.errors import printable
 
 
 class Html(str):

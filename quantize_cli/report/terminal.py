@@ -3,8 +3,8 @@
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 
+from quantize_cli.errors import printable
 from quantize_cli.report.summary import Row, Tone
-from quantize_cli.support.printable import printable
 
 _CODES = {"good": "32", "warn": "33", "bad": "31", "plain": ""}
 _LABEL_WIDTH = 10

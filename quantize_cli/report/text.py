@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from quantize_cli.errors import printable
 from quantize_cli.report import summary, terminal
 from quantize_cli.result import Result
-from quantize_cli.support.printable import printable
 
 
 def render_text(results: Sequence[Result], *, color: bool, verbose: bool) -> str:

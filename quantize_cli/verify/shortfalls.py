@@ -61,7 +61,7 @@ def _speed(result: Result, recipe: Recipe) -> Iterator[str]:
         return
     layers = [layer for layer in result.layers if WEIGHTED[layer.op_type].family != "table"]
     integer = sum(layer.integer_kernel for layer in layers)
-    cause = f" {integer} of its {len(layers)} weighted layers run in integer kernels."
+    cause = f" {integer} of its {len(layers)} weighted layers compute in integers."
     if integer and precision.static_bits == 8 and not recipe.strategy.tune:
         cause += " --tune keeps integers only where they win."
     cause = cause if any(layer.kernel for layer in result.layers) else ""

@@ -3,6 +3,7 @@ import os
 import re
 import shlex
 import shutil
+import tomllib
 from pathlib import Path
 
 import onnx
@@ -104,3 +105,32 @@ def test_the_ci_examples_run_and_leave_the_files_that_they_go_on_to_use(cli, pro
         done = cli(*(a for w in words for a in (sorted(Path().glob(w)) if "*" in w else [w])))
         assert done.returncode == 0, done.stderr
     assert all(map(os.path.exists, re.findall(r"build/[\w./]*", example)))
+
+
+def test_wildcards_that_the_shell_left_are_expanded_for_models_only(project, cli):
+    done = cli("mod*.onnx", "--data", "samples.npy", "--exclude", "hea*", "--effort", "fast")
+    assert (done.returncode, Path("model.int8.onnx").exists()) == (0, True)
+
+
+def test_compare_needs_no_calibration_data(project, cli):
+    done = cli("compare", "model.onnx", "model.onnx", "--eval-data", "samples.npy")
+    assert (done.returncode, "checked on 48 samples" in done.stdout) == (0, True)
+    assert "no samples to compare on" in cli("compare", "model.onnx", "model.onnx").stderr
+
+
+def test_strict_counts_a_warning_about_the_options_and_writes_nothing(project, cli):
+    done = cli(
+        "model.onnx", "--data", "samples.npy", "--mode", "weights", "--method", "kl", "--strict"
+    )
+    assert (done.returncode, Path("model.int8.onnx").exists()) == (1, False)
+    assert "--strict missed" in done.stderr
+
+
+def test_a_node_s_name_stays_one_line_of_text_in_errors_and_overrides(project, cli, tiny_proto):
+    name = tiny_proto.graph.node[0].name = "hidden\nerror: \u202eforged"
+    onnx.save(tiny_proto, "model.onnx")
+    done = cli("model.onnx", "--data", "samples.npy", "--exclude", "hidden_error: forged")
+    assert r"hidden\nerror: \u202eforged" in done.stderr and done.stderr.count("\n") == 1
+    cli("analyze", "model.onnx", "--data", "samples.npy", "--min-sqnr", "60")
+    text = Path("model.overrides.toml").read_text()
+    assert text.isascii() and name in tomllib.loads(text)["precision"]

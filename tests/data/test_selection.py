@@ -67,7 +67,7 @@ def test_default_folders_are_tried_in_order(tmp_path):
         assert numbers(samples.calibration) == [number]
         assert place in samples.description
         (tmp_path / place / "a.npy").unlink()
-    with pytest.raises(InputError, match=r"(?s)x \(float32, batchx3\).*--data PATH"):
+    with pytest.raises(InputError, match=r"(?s)x \(float32, batch x 3\).*--data PATH"):
         load(None, model=tmp_path / "m/net.onnx")
 
 

@@ -9,6 +9,7 @@ from quantize_cli.errors import InputError
 from quantize_cli.graph.prepare import prepare
 from quantize_cli.prune.tokens import default_layers, prune_tokens
 from quantize_cli.recipe.keywords import make_options
+from quantize_cli.recipe.options import PruneOptions
 from tests.prune.encoders import (
     AVERAGERS,
     CLASSIFIERS,
@@ -36,7 +37,7 @@ def merge(request):
 
 def prune(model, share=0.6, lengths=(9,), **options):
     named = {f"prune_{name}": value for name, value in options.items()}
-    options = make_options({"prune_tokens": share, **named})
+    options = PruneOptions(prune_tokens=share, **named)
     return prune_tokens(model, options, feed_for(model, lengths), MACHINE)
 
 
@@ -230,4 +231,4 @@ def test_layers_that_the_model_lacks_are_refused(layers):
 @pytest.mark.parametrize("share", [0, 1.5, float("nan")])
 def test_a_share_out_of_range_is_refused(share):
     with pytest.raises(InputError, match="above 0 and up to 1"):
-        prune(encoder(), share)
+        make_options({"prune_tokens": share})

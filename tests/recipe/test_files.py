@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import numpy as np
 import onnx
 import pytest
 
@@ -23,3 +26,32 @@ def test_an_output_that_would_destroy_the_input_is_refused(tmp_path, name):
 def test_an_output_that_is_a_folder_is_refused(tmp_path):
     with pytest.raises(InputError, match="is a folder"):
         quantize(*traps.CASES["plain_cnn"](), output=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "split.onnx --data samples.npy -o weights.onnx",
+        "split.onnx --data samples.npy --stats weights.onnx",
+        "model.onnx --data samples.npy --report config.json",
+        "model.onnx --data folder -o folder/a.npy",
+        "model.onnx -o calibration_data/a.npy",
+        "json.onnx --data samples.npy --report weights.json",
+        "compare model.onnx json.onnx --data samples.npy --report weights.json",
+        "analyze split.onnx --data samples.npy -o weights.onnx",
+    ],
+)
+def test_nothing_that_a_run_reads_is_replaced(project, cli, tiny_samples, words):
+    for model, data in (("split.onnx", "weights.onnx"), ("json.onnx", "weights.json")):
+        onnx.save(onnx.load("model.onnx"), model, save_as_external_data=True, location=data)
+    for folder in ("folder", "calibration_data"):
+        Path(folder).mkdir()
+        np.save(f"{folder}/a.npy", tiny_samples)
+    Path("config.json").write_text("{}")
+
+    def contents():
+        return {path: path.read_bytes() for path in project.rglob("*") if path.is_file()}
+
+    before, done = contents(), cli(*words.split())
+    assert (done.returncode, contents()) == (2, before)
+    assert "because it is also" in done.stderr

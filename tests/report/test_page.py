@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
+from quantize_cli.errors import printable
 from quantize_cli.report.page import render_html
-from quantize_cli.support.printable import printable
 from tests.report.results import (
     AWKWARD,
     awkward_result,

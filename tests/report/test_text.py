@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
+from quantize_cli.errors import printable
 from quantize_cli.report import words
 from quantize_cli.report.analysis import analysis_text
 from quantize_cli.report.text import render_text
 from quantize_cli.result import Gate, LayerSensitivity, OutputQuality, Size, Speed
-from quantize_cli.support.printable import printable
 from tests.report.results import (
     ANALYSIS,
     DATA,

@@ -29,7 +29,7 @@ _SCORE_SIGNAL = 0.2
 """Confident scores count as this signal, so that 20 dB is an error of 0.02 on them."""
 
 
-class _Layout(NamedTuple):
+class _Inputs(NamedTuple):
     """What one sample's inputs say about its outputs."""
 
     real: Array | None
@@ -45,8 +45,8 @@ class _Layout(NamedTuple):
 
 class Signal(Task):
     @cached_property
-    def _layouts(self) -> list[_Layout]:
-        return [_layout(sample) for sample in self.samples]
+    def _inputs(self) -> list[_Inputs]:
+        return [_inputs_of(sample) for sample in self.samples]
 
     @cached_property
     def _groups(self) -> list[RowGroup]:
@@ -56,14 +56,14 @@ class Signal(Task):
     def _views(self) -> dict[str, Views]:
         surveys: dict[str, Survey] = {}
         quantities = set()
-        for outputs, layout in zip(self.reference, self._layouts, strict=True):
+        for outputs, inputs in zip(self.reference, self._inputs, strict=True):
             for name, values in outputs.items():
                 survey = surveys.setdefault(name, Survey(name))
                 if _is_quantity(values):
                     quantities.add(name)
                 if values.dtype.kind == "f":
-                    exact = drop_padding(values, layout.real)
-                    survey.add(_ordinary(exact, exact)[0], layout.rows(exact))
+                    exact = drop_padding(values, inputs.real)
+                    survey.add(_ordinary(exact, exact)[0], inputs.rows(exact))
         empty = without_evidence(self.reference, self.setup.independent)
         return {
             name: replace(
@@ -82,11 +82,11 @@ class Signal(Task):
 
     def qualities(self, answers: Iterable[Feed]) -> tuple[OutputQuality, ...]:
         tallies = {name: _Tally(views) for name, views in self._views.items()}
-        for answer, wanted, layout in zip(answers, self.reference, self._layouts, strict=False):
+        for answer, wanted, inputs in zip(answers, self.reference, self._inputs, strict=False):
             both = matched(wanted, answer, self._groups)
             for name, tally in tallies.items():
-                exact, found = (drop_padding(side[name], layout.real) for side in both)
-                tally.add(exact, found, len(layout.rows(exact)))
+                exact, found = (drop_padding(side[name], inputs.real) for side in both)
+                tally.add(exact, found, len(inputs.rows(exact)))
         return tuple(tally.quality(name) for name, tally in tallies.items())
 
 
@@ -126,7 +126,7 @@ class _Tally:
         exact, found = _ordinary(exact, found if found.shape == exact.shape else exact)
         both = exact, np.nan_to_num(found - exact, nan=np.inf, posinf=np.inf, neginf=np.inf)
         self._samples.append(np.stack([row_powers(x, rows) for x in both]))
-        for axis in (tail.axis for tail in self._views.tails if exact.size):
+        for axis in {tail.axis for tail in self._views.tails if exact.size}:
             if axis is not None:
                 powers = np.stack(
                     [row_powers(np.moveaxis(x, axis, 0), x.shape[axis]) for x in both]
@@ -160,7 +160,7 @@ class _Tally:
             )
             figure = None if powers is None else tail.sqnr_db(*powers)
             if figure is not None and figure < pooled - _TELLING_DB:
-                figures.setdefault(tail.label, figure)
+                figures[tail.label] = min(figure, figures.get(tail.label, figure))
         worst, empty = min(figures, key=figures.__getitem__), self._views.no_evidence
         agreement = self._agreed / self._decisions if self._decisions else None
         kind = self._kind if self._decisions else None
@@ -169,11 +169,11 @@ class _Tally:
         return OutputQuality(name, figures[worst], worst, pooled, agreement, kind, empty)
 
 
-def _layout(sample: Feed) -> _Layout:
+def _inputs_of(sample: Feed) -> _Inputs:
     floats = [x for x in sample.values() if x.dtype.kind == "f" and x.ndim]
     rows = next((len(x) for x in sample.values() if x.ndim > 1 and len(x)), 1)
     powers = [row_powers(_ordinary(x, x)[0], rows) for x in floats if len(x) == rows]
-    return _Layout(real_tokens(sample), powers[0] if powers else np.ones(rows))
+    return _Inputs(real_tokens(sample), powers[0] if powers else np.ones(rows))
 
 
 def _ordinary(exact: Array, found: Array) -> tuple[Array, Array]:

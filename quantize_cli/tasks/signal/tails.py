@@ -13,14 +13,26 @@ _QUIET_SAMPLE = 1 / 4
 """Of the mean power. A louder sample's SQNR is within 6 dB of the pooled one, noise being equal."""
 _FAINT_SAMPLE = 1 / 100
 """The same for an answer of a few values, which is often small by chance, and for its input."""
-_SMALL_CHANNEL = 1 / 36  # As for a group of channels: six times smaller than the others.
 _SILENT = 1e-12  # Under float32's own rounding of the loud values, so no signal at all.
 _ENOUGH_VALUES = 16  # With fewer, a sample's own power is too much a matter of chance.
 _SPIKY = 8.0
 """Peak over RMS. Such a channel is a rare class or a nearly dead unit, judged by its peaks."""
-_SAMPLE_TAIL, _CHANNEL_TAIL, _FEATURE_TAIL = 1 / 20, 1 / 64, 1 / 8
-"""The share that must be this bad. Less catches rarer faults, and raises more false alarms.
-Features are read through products, in which a few small channels do not count."""
+_SAMPLE_TAIL = 1 / 20
+"""The share that must be this bad. Less catches rarer faults, and raises more false alarms."""
+
+
+class ChannelRule(NamedTuple):
+    """A channel is small under these shares of the mean, and `share` of all must be."""
+
+    power: float
+    variation: float
+    share: float
+
+
+VALUE_RULES = ChannelRule(1 / 36, 1 / 36, 1 / 64), ChannelRule(1 / 8, 1 / 2, 1 / 8)
+"""A few channels that are six times smaller than the rest, or many that are three times."""
+FEATURE_RULES = (ChannelRule(1 / 36, 1 / 36, 1 / 8),)
+"""Features are read through products, in which a few small channels do not count."""
 
 
 class Tail(NamedTuple):
@@ -56,21 +68,28 @@ def quiet_samples(power: Array, input_power: Array, values_each: float) -> Tail 
     return Tail("the quietest samples", None, members, rank) if len(members) >= rank else None
 
 
+def own_variation(rows: Array) -> Array:
+    """Each column's, apart from the one pattern that they share, which a column may just lack."""
+    centred = rows - rows.mean(axis=0, dtype=np.float64)
+    shared = np.linalg.eigh(centred @ centred.T).eigenvectors[:, -1]
+    return np.asarray(np.square(centred - np.outer(shared, shared @ centred)).sum(axis=0))
+
+
 def small_channels(
-    axis: int, power: Array, total: Array, peaks: Array, count: int, features: bool
+    axis: int, power: Array, variation: Array, peaks: Array, count: int, rule: ChannelRule
 ) -> Tail | None:
-    """`power` and `total` are each channel's sum of squares and sum, over `count` values."""
+    """`power` is each channel's sum of squares, over `count` values."""
     if count < 2:
         return None
     # Among few values, some channels are small by chance: about one in 30,000 is, at this limit.
-    limit = min(_SMALL_CHANNEL, 10 ** (-9 / (count - 1)))
+    chance = 10 ** (-9 / (count - 1))
+    small = power < min(rule.power, chance) * power.mean()
     # One that varies as much as the others is the same quantity, and only happens to lie near zero.
-    variation = power - np.square(total) / count
-    small = (power < limit * power.mean()) & (variation < limit * variation.mean())
+    small &= variation < min(rule.variation, chance) * variation.mean()
     small &= power > _SILENT * power.mean()
     steady = np.square(peaks, dtype=np.float64) * count < _SPIKY**2 * power
     members = np.flatnonzero(small & steady)
-    rank = math.ceil((_FEATURE_TAIL if features else _CHANNEL_TAIL) * len(power))
+    rank = math.ceil(rule.share * len(power))
     if len(members) < rank:
         return None
     return Tail(f"small {channels_label(members)}", axis, members, rank)

@@ -10,8 +10,11 @@ import numpy as np
 
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.tasks.signal.tails import (
+    FEATURE_RULES,
+    VALUE_RULES,
     Tail,
     channels_label,
+    own_variation,
     quiet_samples,
     row_powers,
     small_channels,
@@ -19,6 +22,7 @@ from quantize_cli.tasks.signal.tails import (
 
 CONFIDENT = 0.5  # The usual threshold for showing a detection.
 _SHORT_AXIS = 32  # Any axis this short may hold channels. A longer one in the middle is space.
+_TABLE_ROWS = 64  # Enough to find what the channels have in common. More cost time.
 _LONGEST_AXIS = 8192  # Surveyed for small channels, as a flattened map has. More costs time.
 _MOST_CHANNELS = 1024  # A longer axis holds positions or words, and is slow to survey.
 _GAP = 6.0
@@ -93,6 +97,8 @@ class Survey:
     _rows: list[tuple[Array, Array]] = field(default_factory=list)
     """The power of each row of each sample: of this output, and of the inputs."""
     _values: int = 0
+    _table: list[Array] = field(default_factory=list)
+    """The first rows of an output that has one row for each sample."""
 
     def add(self, values: Array, input_power: Array) -> None:
         """`values` are finite, and have a row for each entry of `input_power`."""
@@ -106,6 +112,8 @@ class Survey:
             max(self.high, float(values.max())),
         )
         if values.ndim == 2:
+            if values.shape[1] <= _LONGEST_AXIS:
+                self._table += list(values[: _TABLE_ROWS - len(self._table)])
             self.offset += float(np.square(values.mean(axis=1, dtype=np.float64)).sum())
             self.spread += float(values.var(axis=1, dtype=np.float64).sum())
         for axis in self._steady_axes():
@@ -150,9 +158,11 @@ class Survey:
         power, input_power = map(np.concatenate, zip(*self._rows, strict=True))
         yield quiet_samples(power, input_power, self._values / len(power))
         for axis, x in axes.items():
-            peaks = np.maximum(x.high, -x.low)
-            features = bool(_FEATURES.search(self.name))
-            yield small_channels(axis, x.power, x.total, peaks, x.count, features)
+            peaks, variation = np.maximum(x.high, -x.low), x.power - np.square(x.total) / x.count
+            if axis == -1 and len(self._table) > 3:
+                variation = own_variation(np.array(self._table))
+            for rule in FEATURE_RULES if _FEATURES.search(self.name) else VALUE_RULES:
+                yield small_channels(axis, x.power, variation, peaks, x.count, rule)
 
     def _holds_classes(self, shape: tuple[int, ...]) -> bool:
         if shape[-1] < 2 or -1 not in self._steady_axes() or _FEATURES.search(self.name):

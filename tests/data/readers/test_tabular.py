@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from quantize_cli.errors import InputError
-from tests.data.support import load, spec, write
+from tests.data.support import load, said, spec, write
 
 
 @pytest.mark.parametrize(
@@ -47,8 +48,55 @@ def test_doubtful_cells_are_refused_by_line(tmp_path, content, message):
         load(write(tmp_path / "a.csv", content))
 
 
-def test_files_with_columns_in_another_order_are_refused(tmp_path):
-    write(tmp_path / "1.csv", "a,b,c\n1,2,3\n")
-    write(tmp_path / "2.csv", "b,a,c\n2,1,3\n")
-    with pytest.raises(InputError, match="same columns in the same order"):
-        load(tmp_path)
+def rows(feeds):
+    return [feed["x"][0].tolist() for feed in feeds]
+
+
+def test_columns_are_matched_by_name_to_those_of_the_first_file(tmp_path):
+    first = write(tmp_path / "data/1.csv", "a,b,c\n1,2,3\n")
+    second = write(tmp_path / "data/2.csv", "B,label,A,C\n5,0,4,6\n")
+    check = write(tmp_path / "check.csv", "c,a,b\n9,7,8\n")
+    for data in (tmp_path / "data", [first, second]):
+        samples = load(data, eval_data=check)
+        assert (rows(samples.calibration), rows(samples.check)) == (
+            [[1, 2, 3], [4, 5, 6]],
+            [[7, 8, 9]],
+        )
+    assert "2.csv: the columns fed are A, B, C; not fed: label" in said(samples)
+
+
+def test_a_second_file_that_lacks_a_column_is_refused(tmp_path):
+    files = [
+        write(tmp_path / "1.csv", "a,b,c\n1,2,3\n"),
+        write(tmp_path / "2.csv", "a,b,d\n1,2,3\n"),
+    ]
+    with pytest.raises(InputError, match="0 columns named 'c'"):
+        load(files)
+
+
+@pytest.mark.parametrize(
+    ("header", "fed"),
+    [
+        ("a,category,b,target", [1, 2, 3]),
+        ("a,b,class,label", [1, 2, 3]),
+        ("a,b,category,y", [1, 2, 3]),
+        ("a,b,c,category", [1, 2, 3]),
+        ("class,a,b,c", [2, 3, 4]),
+        ("id,a,category,b", [2, 3, 4]),
+    ],
+)
+def test_a_column_named_like_a_label_is_fed_where_it_must_be_a_feature(tmp_path, header, fed):
+    assert rows(load(write(tmp_path / "a.csv", f"{header}\n1,2,3,4\n")).calibration) == [fed]
+
+
+@pytest.mark.parametrize("header", ["a,category,b,price", "category,a,b,price", "a,b,class,price"])
+def test_two_columns_that_could_each_be_the_label_are_refused(tmp_path, header):
+    with pytest.raises(InputError, match=r"could be '(category|class)' or 'price'"):
+        load(write(tmp_path / "a.csv", f"{header}\n1,2,3,4\n"))
+
+
+def test_a_class_that_is_fed_is_not_taken_for_the_label(tmp_path):
+    table, seen = write(tmp_path / "a.csv", "a,class,b,target\n1,2,3,7\n"), []
+    samples = load(np.zeros((2, 3)), eval_data=table, metric=lambda _, y: seen.extend(y) or 1)
+    samples.metric.score([])
+    assert seen == [7]

@@ -48,9 +48,10 @@ def test_a_few_confident_scores_are_judged_apart_from_the_many_low_ones():
 
 
 def test_one_dead_channel_does_not_fail_a_feature_map():
-    exact = np.abs(noise(1, 32, 8, 8))
-    exact[:, 5] *= 1e-3
-    assert judged(exact, exact + 0.01 * noise(1, 32, 8, 8)).sqnr_db > 35
+    exact = np.abs(noise(1, 32, 16, 16))
+    exact[:, 5] = 0
+    exact[:, 5, 0, 0] = 1e-3
+    assert judged(exact, exact + 0.01 * noise(1, 32, 16, 16)).sqnr_db > 35
 
 
 def test_masks_in_the_float_output_are_passed_over_but_a_new_nan_is_fatal():
