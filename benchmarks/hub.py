@@ -19,8 +19,9 @@ class Export:
     repo: str
     loader: str  # a transformers class, or "timm", or "onnx" for the hub's own file
     inputs: str = "text"
-    output: str = "logits"
+    output: str = "logits"  # several are separated by spaces
     output_axes: int = 1  # how many leading axes of the output are dynamic
+    extras: tuple[str, ...] = ()  # files that an export has beside the model
 
 
 EXPORTS = {
@@ -34,13 +35,27 @@ EXPORTS = {
     "distilgpt2": Export("distilbert/distilgpt2", "AutoModelForCausalLM", output_axes=2),
     "resnet50": Export("microsoft/resnet-50", "AutoModelForImageClassification", "image"),
     "whisper-tiny": Export("openai/whisper-tiny", "WhisperModel", "mel", "last_hidden_state"),
-    "wav2vec2": Export("facebook/wav2vec2-base-960h", "AutoModelForCTC", "wave", output_axes=2),
+    "wav2vec2": Export(
+        "facebook/wav2vec2-base-960h",
+        "AutoModelForCTC",
+        "wave",
+        output_axes=2,
+        extras=("config.json", "vocab.json"),
+    ),
+    "detr": Export(
+        "facebook/detr-resnet-50",
+        "AutoModelForObjectDetection",
+        "scene",
+        "logits pred_boxes",
+        extras=("config.json",),
+    ),
     "smollm2": Export("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", output_axes=2),
 }
 
 # Input name: (example shape, dynamic axes).
 INPUTS: dict[str, dict[str, tuple[tuple[int, ...], dict[int, str]]]] = {
     "image": {"pixel_values": ((2, 3, 224, 224), BATCH)},
+    "scene": {"pixel_values": ((1, 3, 480, 640), {0: "batch", 2: "height", 3: "width"})},
     "text": {"input_ids": ((2, 16), TOKENS), "attention_mask": ((2, 16), TOKENS)},
     "mel": {"input_features": ((1, 80, 3000), BATCH)},
     "wave": {"input_values": ((2, 16000), {0: "batch", 1: "samples"})},
@@ -93,6 +108,8 @@ def _transformers(spec: Export, folder: Path) -> tuple[Any, Callable[..., Any]]:
     else:
         config = "preprocessor_config.json"
         shutil.copyfile(hf_hub_download(spec.repo, config), folder / config)
+    for extra in spec.extras:
+        shutil.copyfile(hf_hub_download(spec.repo, extra), folder / extra)
     network = getattr(transformers, spec.loader).from_pretrained(
         spec.repo, attn_implementation="eager", dtype=torch.float32
     )
@@ -100,7 +117,12 @@ def _transformers(spec: Export, folder: Path) -> tuple[Any, Callable[..., Any]]:
     if spec.inputs == "mel":
         network = network.encoder
     names = INPUTS[spec.inputs]
-    return network, lambda *x: network(**dict(zip(names, x, strict=True)))[spec.output]
+
+    def call(*inputs: Any) -> Any:
+        outputs = network(**dict(zip(names, inputs, strict=True)))
+        return tuple(outputs[name] for name in spec.output.split())
+
+    return network, call
 
 
 def _trace(spec: Export, network: Any, call: Callable[..., Any], path: Path) -> None:
@@ -120,14 +142,15 @@ def _trace(spec: Export, network: Any, call: Callable[..., Any], path: Path) -> 
     if "attention_mask" in examples:
         examples["attention_mask"][1, -4:] = 0  # an all-ones mask may be traced away
     axes = {name: dynamic for name, (_, dynamic) in inputs.items()}
-    axes[spec.output] = {axis: TOKENS[axis] for axis in range(spec.output_axes)}
+    for output in spec.output.split():
+        axes[output] = {axis: TOKENS[axis] for axis in range(spec.output_axes)}
     with torch.no_grad():
         torch.onnx.export(
             Wrapper().eval(),
             tuple(examples.values()),
             str(path),
             input_names=list(inputs),
-            output_names=[spec.output],
+            output_names=spec.output.split(),
             dynamic_axes=axes,
             opset_version=17,
             dynamo=False,
