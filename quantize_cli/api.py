@@ -11,8 +11,6 @@ import onnx
 
 from quantize_cli import pipeline
 from quantize_cli.data.sample import DataSource
-from quantize_cli.drivers.driver import Driver
-from quantize_cli.drivers.single_call import SingleCall
 from quantize_cli.errors import InputError
 from quantize_cli.graph.load import Source
 from quantize_cli.pipeline import Job
@@ -23,10 +21,10 @@ from quantize_cli.recipe.resolve import Recipe, resolve
 from quantize_cli.result import Analysis, Result, Size
 from quantize_cli.runtime.session import Machine
 from quantize_cli.stages.inputs import refuse_overwriting
-from quantize_cli.stages.load import load_model, samples_for
+from quantize_cli.stages.load import load_model, workload_for
 from quantize_cli.support.atomic import check_writable, staging_folder
 from quantize_cli.support.scratch import ScratchFile
-from quantize_cli.verify.gates import check_measurable
+from quantize_cli.verify.gates import check_agreement, check_measurable
 
 Model: TypeAlias = StrPath | onnx.ModelProto
 
@@ -67,7 +65,7 @@ def quantize(
         destination, given, recipe.options, {**options, "data": data, "eval_data": eval_data}
     )
     job = _job(load_model(given), data, eval_data, recipe)
-    check_measurable(recipe, job.samples, job.driver.machine)
+    check_measurable(job.check, recipe)
     if isinstance(destination, Path):
         return (_kept(job, destination) if skip_existing else None) or pipeline.run(
             job, destination
@@ -95,7 +93,7 @@ def compare(
     source, candidate = load_model(_path_or_proto(model)), load_model(_path_or_proto(other))
     reading = dataclasses.replace(recipe.data, compares=True, scores_search=False)
     job = _job(source, data, eval_data, dataclasses.replace(recipe, data=reading))
-    check_measurable(recipe, job.samples, job.driver.machine)
+    check_measurable(job.check, recipe)
     return dataclasses.replace(pipeline.compare(job, candidate), output=candidate.label)
 
 
@@ -113,18 +111,20 @@ def analyze(
     recipe = checked_recipe(options)
     given = _path_or_proto(model)
     _check_writes(None, given, recipe.options, {**options, "data": data, "eval_data": eval_data})
-    return pipeline.analyze(_job(load_model(given), data, eval_data, recipe))
+    job = _job(load_model(given), data, eval_data, recipe)
+    check_agreement(job.check)
+    return pipeline.analyze(job)
 
 
 def checked_recipe(given: Mapping[str, object]) -> Recipe:
     """After every check that needs neither the model nor the data."""
     recipe = resolve(make_options(given))
-    _driver(recipe.options)
+    _machine(recipe.options)
     return recipe
 
 
-def _driver(options: Options) -> Driver:
-    return SingleCall(Machine.choose(options.provider, options.threads))
+def _machine(options: Options) -> Machine:
+    return Machine.choose(options.provider, options.threads)
 
 
 def _path_or_proto(model: object) -> Path | onnx.ModelProto:
@@ -172,8 +172,8 @@ def _check_writes(
 def _job(
     source: Source, data: DataSource | None, eval_data: DataSource | None, recipe: Recipe
 ) -> Job:
-    samples = samples_for(source, data, eval_data, recipe.data)
-    return Job(source, samples, recipe, _driver(recipe.options))
+    work = workload_for(source, data, eval_data, recipe, _machine(recipe.options))
+    return Job(source, work.samples, recipe, work.driver, work.setup, work.task)
 
 
 def _kept(job: Job, output: Path) -> Result | None:

@@ -3,9 +3,10 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -16,7 +17,6 @@ from quantize_cli.emit.provenance import record_of
 from quantize_cli.errors import QuantizeError, printable
 from quantize_cli.graph.load import Source
 from quantize_cli.graph.save import staged
-from quantize_cli.plan.outputs import independent_outputs, selected_outputs
 from quantize_cli.plan.types import all_float
 from quantize_cli.recipe.resolve import Recipe, idle_options
 from quantize_cli.result import Analysis, Result
@@ -28,8 +28,7 @@ from quantize_cli.stages.prepare import Baseline, prepared
 from quantize_cli.stages.rescale import rescaled
 from quantize_cli.stages.search import analyzed, searched
 from quantize_cli.stages.verify import nothing_quantized, verified
-from quantize_cli.tasks import task_named
-from quantize_cli.tasks.task import TaskSetup
+from quantize_cli.tasks.task import Task, TaskSetup
 from quantize_cli.verify.check import Check
 from quantize_cli.verify.gates import apply_gates
 from quantize_cli.verify.shortfalls import with_shortfalls
@@ -43,17 +42,21 @@ class Job:
     samples: Samples
     recipe: Recipe
     driver: Driver
+    setup: TaskSetup = field(default_factory=TaskSetup)
+    task: Task[Any] | None = None
 
     @cached_property
     def check(self) -> Check:
-        model, recipe = self.source.model, self.recipe
-        setup = TaskSetup(independent_outputs(model), selected_outputs(model))
-        make_task = partial(task_named(recipe.task), setup=setup)
-        return Check(self.source, self.samples, self.driver, make_task, recipe.format, recipe.gates)
+        recipe = self.recipe
+        how = self.driver, self.setup, self.task, recipe.format, recipe.gates
+        return Check(self.source, self.samples, *how, suggests=recipe.task.task == "auto")
 
     def record(self) -> dict[str, str]:
         provider = self.driver.machine.provider
-        return record_of(self.recipe.options, self.source, self.samples, provider)
+        task = self.task.name if self.task else self.recipe.options.task
+        return record_of(
+            replace(self.recipe.options, task=task), self.source, self.samples, provider
+        )
 
 
 def run(job: Job, output: Path | None) -> Result:
@@ -93,7 +96,8 @@ def compare(job: Job, other: Source) -> Result:
 
 def _verdict(result: Result, model: ir.Model, doubts: Sequence[str], job: Job) -> Result:
     result = replace(result, warnings=(*idle_options(job.recipe), *result.warnings))
-    result = with_shortfalls(result, coverage_of(model), (*doubts, *job.check.doubts()), job.recipe)
+    doubts = (*doubts, *job.check.doubts())
+    result = with_shortfalls(result, coverage_of(model), doubts, job.recipe, job.task)
     return apply_gates(result, job.recipe.gates)
 
 
@@ -101,7 +105,7 @@ def _proposed(job: Job) -> tuple[Baseline, Proposal]:
     source, samples, recipe, driver = job.source, job.samples, job.recipe, job.driver
     baseline = prepared(source.model, samples, recipe.format, recipe.pruning, driver)
     job.check.refuse_useless_score()
-    draft = planned(baseline, recipe.scope, recipe.format)
+    draft = planned(baseline, recipe.scope, recipe.format, retry=job.task is not None)
     draft = rescaled(draft, baseline.witness, samples, recipe)
     return baseline, calibrated(draft, source.sha256, samples, recipe, driver)
 

@@ -72,12 +72,52 @@ class TaskScore:
     quantized_score: float
     samples: int
     higher_is_better: bool = True
+    error_rate: bool = False
 
     @property
     def drop_percent(self) -> float:
-        """The loss as a percentage of the float score."""
+        """The loss as a percentage of the float score or, for an error rate, of what was right."""
         loss = self.float_score - self.quantized_score
-        return 100 * (loss if self.higher_is_better else -loss) / (abs(self.float_score) or 1)
+        whole = 1 - self.float_score if self.error_rate else self.float_score
+        return 100 * (loss if self.higher_is_better else -loss) / (abs(whole) or 1)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How far the answers are the float model's, as the task reads them. It needs no labels."""
+
+    task: str
+    measure: str
+    percent: float
+    """NaN where there was nothing to judge. From `low` to `high` at 95%."""
+    low: float
+    high: float
+    count: int
+    unit: str
+    """What `count` counts, such as "boxes"."""
+    floor: float
+    """`--min-agreement`, or else the task's default."""
+    figures: Mapping[str, float] = field(default_factory=dict)
+    """Other measures, such as the KL divergence."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    caption: str
+    picture: bytes = b""
+    """A JPEG file."""
+    spans: tuple[tuple[str, bool], ...] = ()
+    """Pieces of text, and whether each differs on the other side."""
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    """One of the worst samples, as both models answer it."""
+
+    place: str
+    percent: float
+    before: Panel
+    after: Panel
 
 
 @dataclass(frozen=True)
@@ -182,6 +222,11 @@ class Result:
     """Which of "smaller", "faster" and "right" was not achieved. Each has a warning."""
     quantized_share: float | None = None
     """The share of all the model's weights that are stored in 8 bits or fewer."""
+    agreement: Agreement | None = None
+    """None where the task is `signal`, or without real data."""
+    exhibits: tuple[Exhibit, ...] = field(default=(), repr=False)
+    search_runs: int = 0
+    """The model runs that the quality floor's search spent."""
 
     @property
     def exit_code(self) -> int:
@@ -202,6 +247,8 @@ class LayerSensitivity:
     cumulative_db: float
     """The model's SQNR with this layer and all worse ones in float, and the rest quantized."""
     compute_share: float
+    cumulative_percent: float | None = None
+    """With a task: its agreement with this layer and all worse ones in float."""
 
 
 @dataclass(frozen=True)
@@ -218,3 +265,5 @@ class Analysis:
     """The text of an overrides file that reaches the floor."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    agreement: Agreement | None = None
+    """With every layer quantized. Without --min-sqnr, the decibels are then the task's loss."""

@@ -9,6 +9,7 @@ import pytest
 import quantize_cli
 from quantize_cli.report.text import render_text
 from tests.harness import initializers, outputs_of, run, sqnr_db
+from tests.models import jobs
 from tests.models.networks import net
 from tests.models.random_graphs import random_case
 from tests.models.traps import IMAGE
@@ -192,3 +193,28 @@ def test_a_verdict_with_no_accuracy_warning_holds_on_fresh_feeds(seed):
     by_sample = np.percentile(list(map(sqnr_db, exact, found)), 10)
     measured = min(pooled_db(exact, found), by_sample, *by_channel)
     assert "right" in done.result.unmet or measured >= min(done.result.sqnr_db - 6, 20)
+
+
+def test_a_large_offset_does_not_flatter_a_prediction():
+    rng = np.random.default_rng(0)
+    model = jobs.model_of(
+        "(float[1, 48] x) => (float[1, 2] place)",
+        "h = MatMul(x, a)  y = MatMul(h, b)  place = Add(y, city)",
+        a=rng.normal(size=(48, 200)) / 7,
+        b=rng.normal(size=(200, 2)) / 200,
+        city=[37.7, -122.4],
+    )
+    done = run((model, jobs.noise(128, "x", 1, 48)))
+    exact, found = (
+        np.array(side) - [37.7, -122.4] for side in in_use(done, jobs.noise(99, "x", 1, 48, seed=1))
+    )
+    assert done.result.sqnr_db == pytest.approx(sqnr_db(exact, found), abs=3)
+    assert done.result.outputs[0].agreement is None
+
+
+def test_the_scores_of_a_zipmap_give_top_1(tmp_path):
+    model, samples = CASES["zipmap_twice_imported"](11)
+    rows = (row for _, scores in outputs_of(model, samples) for row in scores)
+    np.save(tmp_path / "labels.npy", [np.argmax(list(row.values())) for row in rows])
+    result = run((model, samples), labels=tmp_path / "labels.npy", effort="fast").result
+    assert result.task.float_score == 1

@@ -24,13 +24,13 @@ def seen_by_layers(draft: Draft, ranges: Ranges) -> dict[str, Statistics | None]
     return seen | {name: found for name, found in nested.items() if found and not found.count}
 
 
-def work_of(layer: Layer, seen: Statistics | None, samples: int) -> float:
-    """The layer's multiplications for one sample."""
+def work_of(layer: Layer, seen: Statistics | None, calls: int) -> float:
+    """The layer's multiplications for one call."""
     if layer.kind == "table":
         return 0.0
     if seen is None or not layer.is_product:
         return float(layer.parameters)
-    rows = seen.count / samples / layer.weight.inputs
+    rows = seen.count / calls / layer.weight.inputs
     return layer.parameters * rows / math.prod(layer.window.strides if layer.window else ())
 
 

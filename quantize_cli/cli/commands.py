@@ -6,13 +6,16 @@ from quantize_cli.cli import actions, batch
 from quantize_cli.cli.flags import FLAGS, GROUPS, select
 from quantize_cli.cli.parser import Command
 
-_READING = ("Data", "Images", "Text", "threads", "provider")
+_READING = ("Data", "Images", "Text", "Task", "threads", "provider")
 _PRINTING = ("json", "config", "quiet", "verbose")
 
 _OVERRIDES_OUTPUT = dataclasses.replace(
     FLAGS["output"], help="The overrides file. Default: <stem>.overrides.toml beside the model."
 )
-_FLOOR = dataclasses.replace(FLAGS["min_sqnr"], help="The SQNR that the overrides should reach.")
+_FLOORS = [
+    dataclasses.replace(FLAGS[name], help=f"The {figure} that the overrides should reach.")
+    for name, figure in (("min_sqnr", "SQNR"), ("min_agreement", "agreement"))
+]
 _RULES = dataclasses.replace(
     FLAGS["target"], help=f"Check the rules of a target: {', '.join(FLAGS['target'].choices)}."
 )
@@ -45,7 +48,7 @@ SUBCOMMANDS = {
         flags=[
             _OVERRIDES_OUTPUT,
             *select(*_PRINTING, *_READING, "Ranges", "Effort", "Scope", "Format"),
-            _FLOOR,
+            *_FLOORS,
         ],
         not_from_config=["output"],  # There it names the quantized model.
         examples=[
@@ -68,6 +71,7 @@ ROOT = Command(
         "quantize resnet.onnx --data photos/ --preprocess imagenet",
         "quantize encoder.onnx --data sentences.txt --tokenizer tokenizer.json",
         "quantize model.onnx --data samples.npy --min-sqnr 25 --report report.html",
+        "quantize yolo.onnx --data photos/ --pixel-range 1 --decode yolov8 --min-agreement 90",
         "quantize models/*.onnx --output-dir out/ --skip-existing",
         "quantize decoder.onnx --mode weights --weights int4",
     ],

@@ -9,9 +9,11 @@ from quantize_cli.cli.flags import FLAGS, Flag
 from quantize_cli.errors import InputError
 from quantize_cli.recipe.values import suggestion
 from quantize_cli.support.files import parse_toml
+from quantize_cli.tasks import LAYOUTS
 
 _KEYS = {name.replace("_", "-"): flag for name, flag in FLAGS.items() if name != "config"}
 _KEYWORDS = {("data", "random"), ("eval_data", "random"), ("preprocess", "imagenet")}
+_KEYWORDS |= {("decode", layout) for layout in LAYOUTS}
 _RIVALS = ({"output", "output_dir"}, {"quiet", "verbose"})
 _TOML_TYPES = {
     str: "a string",
@@ -68,7 +70,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 def _flag_for(key: str, value: object, path: Path) -> Flag:
     spelled = key.replace("_", "-")
-    if spelled in _KEYS and (spelled == "input-shape" or not isinstance(value, dict)):
+    if spelled in _KEYS and (spelled in ("input-shape", "state") or not isinstance(value, dict)):
         return _KEYS[spelled]
     if isinstance(value, dict):
         raise InputError(

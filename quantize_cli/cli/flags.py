@@ -5,6 +5,7 @@ from typing import Any
 
 from quantize_cli.recipe import values
 from quantize_cli.recipe.keywords import READERS
+from quantize_cli.tasks import LAYOUTS
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         _many("input_shape", "NAME:SHAPE", "Fix an input's shape, as in images:1x3x224x224."),
         Flag("seed", "N", "Seed for the choice of samples."),
         _many("eval_data", "PATH", "Check on these samples, and hold none out."),
-        Flag("labels", "FILE", "The classes of --eval-data, for top-1 accuracy."),
+        Flag("labels", "PATH", "The right answers to --eval-data, for the task's score."),
         Flag("metric", "FILE.py:NAME", "A function that scores the outputs; higher is better."),
     ),
     "Images": (
@@ -83,6 +84,13 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("tokenizer", "FILE", "A tokenizer.json. Default: the one beside the model."),
         Flag("text_column", "NAME", "The column or key that holds the text."),
         Flag("max_length", "N", "Cut texts to N tokens."),
+    ),
+    "Task": (
+        _one_of("task", "What the model does, which decides how it is judged"),
+        Flag("decode", "LAYOUT|FILE.py:NAME", f"How a detector gives boxes: {', '.join(LAYOUTS)}."),
+        Flag("alphabet", "FILE", "The characters of a CTC model. Default: its own list."),
+        _many("state", "INPUT=OUTPUT", "This output is that input of a stream's next call."),
+        _many("outputs", "GLOB", "Judge only these outputs. The others stay in the file."),
     ),
     "Ranges": (
         _one_of("method", "How activation thresholds are chosen"),
@@ -119,6 +127,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
     "Gates": (
         Flag("min_sqnr", "DB", "Fail if any output is under this SQNR. Also sets the floor."),
+        Flag("min_agreement", "PERCENT", "Fail under this agreement. Also sets the task's floor."),
         Flag("max_drop", "PERCENT", "Fail if the task score loses more than this share."),
         Flag("min_speedup", "X", "Fail if the result is not this many times faster."),
         Flag("max_size", "SIZE", "Fail if the result is larger, as in 500KB or 25MB."),

@@ -1,19 +1,29 @@
 """The samples of one run: found, divided into calibration and evaluation, and described."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from quantize_cli.data.describe import describe
 from quantize_cli.data.sample import Context, DataSource, Samples, feeds_of
-from quantize_cli.data.scoring.metrics import choose_metric
-from quantize_cli.data.selection import Selection, apart_from, halve, hold_out, in_order, spread
+from quantize_cli.data.scoring.choose import choose_scoring, scoring_from_samples
+from quantize_cli.data.selection import (
+    Pick,
+    Selection,
+    apart_from,
+    halve,
+    hold_out,
+    in_order,
+    spread,
+)
 from quantize_cli.data.shaping.conform import pin_shapes, show_inputs
 from quantize_cli.data.sources import DEFAULT_FOLDER, Pool, as_paths, open_default, open_source
 from quantize_cli.data.synthetic import made_up
 from quantize_cli.errors import InputError
-from quantize_cli.numerics.tensors import TensorSpec
+from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.recipe.resolve import DataOptions
+from quantize_cli.tasks.task import Task
 
 MAX_STREAMED_EVALUATION = 50_000
 
@@ -21,22 +31,36 @@ _RANDOM_SAMPLES = 32  # More would only cost time: the ranges mean nothing.
 _TIMING_SAMPLES = 4  # Enough to show that the model runs.
 
 
-def load_samples(
-    data: DataSource | None,
-    eval_data: DataSource | None,
+@dataclass(frozen=True)
+class Pools:
+    """The data as it was found, before it is divided."""
+
+    data: Pool | None
+    evaluation: Pool | None
+    context: Context
+
+    def first_feed(self) -> Feed | None:
+        """None if there is no real sample."""
+        pool = self.evaluation or self.data
+        return None if pool is None or pool.synthetic else pool.samples[0].read()
+
+
+def context_for(
     inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
     options: DataOptions,
     model_path: Path | None,
-    outputs: Sequence[TensorSpec] = (),
-) -> Samples:
+) -> Context:
     """With the model's `outputs`, labels are checked against its classes before any work."""
-    scored = options.labels is not None or options.metric is not None
-    streamed = max(256, 4 * options.samples)
-    context = Context(
-        pin_shapes(inputs, options.input_shape), tuple(outputs), options, model_path, streamed
-    )
     if not inputs:
         raise InputError(f"{model_path or 'The model'}: has no inputs, so it cannot be given data.")
+    pinned, streamed = pin_shapes(inputs, options.input_shape), max(256, 4 * options.samples)
+    return Context(pinned, tuple(outputs), options, model_path, streamed)
+
+
+def open_pools(data: DataSource | None, eval_data: DataSource | None, context: Context) -> Pools:
+    options = context.options
+    scored = options.labels is not None or options.metric is not None
     judging = replace(context, stream_limit=MAX_STREAMED_EVALUATION) if scored else context
     # The data comes first, because its tables set the order of the columns for all others.
     same = data is eval_data  # An iterator cannot be read a second time.
@@ -50,15 +74,23 @@ def load_samples(
         raise _no_data(context)
     if evaluation is None and (scored or options.needs_score or options.compares):
         evaluation = pool
-    if evaluation is not None:
-        return _evaluated(None if options.compares else pool, evaluation, context)
+    return Pools(pool, evaluation, context)
+
+
+def divided(pools: Pools, task: Task[Any] | None = None) -> Samples:
+    pool, context, options = pools.data, pools.context, pools.context.options
+    if pools.evaluation is not None:
+        return _evaluated(None if options.compares else pool, pools.evaluation, context, task)
     if options.needs_score:
         raise _no_metric()
     if pool is None:
         pool = Pool("made-up values", made_up(_TIMING_SAMPLES, context), synthetic=True)
         check = in_order(spread(pool.samples, _TIMING_SAMPLES, options.seed))
         return _samples(Selection([], check, held_out=True), pool, pool, context)
-    return _samples(hold_out(pool.samples, context), pool, pool, context)
+    chosen = hold_out(pool.samples, context, for_task=task is not None)
+    scoring = scoring_from_samples(pool, context, task)
+    metric = scoring.metric_for(chosen.check) if scoring else None
+    return replace(_samples(chosen, pool, pool, context), metric=metric)
 
 
 def _open(source: DataSource | None, context: Context, label: str) -> Pool | None:
@@ -75,32 +107,41 @@ def _open(source: DataSource | None, context: Context, label: str) -> Pool | Non
     return Pool("random values", made_up(count, context), synthetic=True)
 
 
-def _evaluated(pool: Pool | None, evaluation: Pool, context: Context) -> Samples:
+def _evaluated(
+    pool: Pool | None, evaluation: Pool, context: Context, task: Task[Any] | None
+) -> Samples:
     options = context.options
-    metric_for = choose_metric(evaluation, context)
-    if metric_for is None and options.needs_score:
+    scoring = choose_scoring(evaluation, context, task)
+    if scoring is None and options.needs_score:
         raise _no_metric()
-    count = len(evaluation.samples) if metric_for else options.samples
+    count = len(evaluation.samples) if scoring and scoring.labelled else options.samples
+    corpus: Sequence[Pick] = ()
     check = spread(evaluation.samples, count, options.seed)
+    if scoring and scoring.queries:  # Every query is put to the whole corpus.
+        queries = spread(scoring.queries, len(scoring.queries), options.seed)
+        corpus, check = in_order(check), [replace(x, index=len(check) + x.index) for x in queries]
     if pool is None:
         chosen = Selection([], in_order(check), held_out=True)
     else:
         chosen = apart_from(pool.samples, check, context)
-    if metric_for is None:
-        return _samples(chosen, pool, evaluation, context)
-    if not options.scores_search:
-        return replace(_samples(chosen, pool, evaluation, context), metric=metric_for(chosen.check))
-    search, check = halve(chosen.check, options.seed)
-    if not search:
-        raise InputError(f"{evaluation.origin}: --max-drop needs two or more evaluation samples.")
-    context.notes.append(
-        f"--max-drop searches on {len(search)} samples and reports on {len(check)} others."
-    )
+    search: Sequence[Pick] = ()
+    if options.scores_search:
+        search, check = halve(chosen.check, options.seed)
+        if not search:
+            raise InputError(
+                f"{evaluation.origin}: --max-drop needs two or more evaluation samples."
+            )
+        context.notes.append(
+            f"--max-drop searches on {len(search)} samples and reports on {len(check)} others."
+        )
+        chosen, search = replace(chosen, check=check), [*corpus, *search]
+    chosen = replace(chosen, check=[*corpus, *chosen.check])
+    metrics = [scoring.metric_for(x) if scoring and x else None for x in (chosen.check, search)]
     return replace(
-        _samples(replace(chosen, check=check), pool, evaluation, context),
-        metric=metric_for(check),
+        _samples(chosen, pool, evaluation, context),
+        metric=metrics[0],
         search=feeds_of([pick.sample for pick in search]),
-        search_metric=metric_for(search),
+        search_metric=metrics[1],
     )
 
 
@@ -121,6 +162,7 @@ def _samples(chosen: Selection, pool: Pool | None, evaluation: Pool, context: Co
         synthetic=evaluation.synthetic,
         notes=_briefly(context.notes),
         warnings=_briefly(context.warnings),
+        check_places=tuple(pick.sample.where for pick in chosen.check),
     )
 
 
@@ -152,6 +194,6 @@ def _no_data(context: Context) -> InputError:
 
 def _no_metric() -> InputError:
     return InputError(
-        "--max-drop needs a task score to hold. Give --eval-data with --labels FILE or one folder "
+        "--max-drop needs a task score to hold. Give --eval-data with --labels, or one folder "
         "for each class, or with --metric FILE.py:function; or use --min-sqnr instead."
     )

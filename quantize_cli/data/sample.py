@@ -11,11 +11,25 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from quantize_cli.data.preprocess.geometry import Landing
+from quantize_cli.drivers.state import State
+from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
 from quantize_cli.recipe.resolve import DataOptions
 from quantize_cli.support.files import read_config
 from quantize_cli.support.lazy import Lazy
 from quantize_cli.tasks.task import Metric
+
+
+class UnfedInputs(InputError):
+    """The data has nothing for these inputs, which may be a stream's state."""
+
+    def __init__(
+        self, message: str, names: Iterable[str] = (), states: Sequence[State] = ()
+    ) -> None:
+        super().__init__(message)
+        self.names = frozenset(names)
+        self.states = tuple(states)  # Where the reader knows them.
 
 
 class FeedReader(Protocol):
@@ -53,6 +67,10 @@ class Sample:
     """How many labels it takes."""
     parts: tuple[Sample, ...] = ()
     """The samples that were joined to fill a fixed batch."""
+    landing: Callable[[], Landing] | None = None
+    """For a picture: where it lies in the model's input."""
+    excerpt: Callable[[Path], Array] | None = None
+    """For a sound: the same stretch of another file, at the model's rate."""
 
     def identity(self) -> str:
         return self.digest() if self.digest else hash_feed(self.read())
@@ -73,6 +91,10 @@ class Context:
     warnings: list[str] = field(default_factory=list)
     columns: dict[str, tuple[Path, list[str]]] = field(default_factory=dict)
     """For an input that a table feeds: the first such table, and its columns in their order."""
+    sequences: bool = False
+    """Whether a sample is a stream's whole sequence. `inputs` then leaves out the states."""
+    splits_pairs: bool = False
+    """Whether the two texts of a row are two samples, as an embedding model takes them."""
 
     def beside_model(self, name: str) -> Path | None:
         folders = companion_folders(self.model_path) if self.model_path else []
@@ -106,6 +128,8 @@ class Samples:
     """Made-up values: enough to run and time a model, but not to judge its accuracy."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    check_places: tuple[str, ...] = ()
+    """Where each of `check` came from."""
 
     @property
     def fingerprint(self) -> str:

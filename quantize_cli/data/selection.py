@@ -10,7 +10,9 @@ from quantize_cli.support.progress import track
 
 HOLD_OUT_FROM = 16  # With fewer, calibration cannot spare any.
 HOLD_OUT_ONE_IN = 8  # More steady the verdict, and leave fewer to calibrate.
-HOLD_OUT_AT_MOST = 32  # More narrow the verdict little, and each costs two runs.
+HOLD_OUT_AT_MOST = 32  # More narrow an SQNR little, and each costs two runs.
+_SEQUENCES_FROM = 4  # Each has many steps, so a few calibrate well.
+_ENOUGH_TO_CALIBRATE = 32  # A task's verdict counts events, and takes up to half of the others.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,15 +29,18 @@ class Selection:
     held_out: bool
 
 
-def hold_out(samples: Sequence[Sample], context: Context) -> Selection:
+def hold_out(samples: Sequence[Sample], context: Context, for_task: bool = False) -> Selection:
     picks = spread(samples, context.options.samples, context.options.seed)
-    if len(picks) < HOLD_OUT_FROM:
-        return _nothing_held_out(picks, f"there are under {HOLD_OUT_FROM} samples", context)
+    least = _SEQUENCES_FROM if context.sequences else HOLD_OUT_FROM
+    if len(picks) < least:
+        return _nothing_held_out(picks, f"there are under {least} samples", context)
     count = min(len(picks) // HOLD_OUT_ONE_IN, HOLD_OUT_AT_MOST)
+    if for_task or context.sequences:
+        count = min(len(picks) // 2, max(len(picks) - _ENOUGH_TO_CALIBRATE, len(picks) // 4))
     check = picks[:count]
     held = {pick.identity for pick in check}
     calibration = [pick for pick in picks[count:] if pick.identity not in held]
-    if len(calibration) < len(picks) // 2:
+    if len(calibration) < len(picks) // (4 if for_task or context.sequences else 2):
         return _nothing_held_out(picks, "the samples are mostly copies of each other", context)
     if copies := len(picks) - count - len(calibration):
         context.notes.append(f"Copies of held-out samples were kept out of calibration: {copies}.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from quantize_cli.data import objects
 from quantize_cli.data.formats.user_code import REFERENCE, load_function
 from quantize_cli.data.readers import Reader, all_readers, reader_for
-from quantize_cli.data.sample import Context, DataSource, Sample
+from quantize_cli.data.sample import Context, DataSource, Sample, UnfedInputs
 from quantize_cli.data.shaping.batches import fill_batches, side_by_side
 from quantize_cli.data.shaping.conform import show_inputs
 from quantize_cli.errors import InputError
@@ -94,7 +94,8 @@ def _read_paths(paths: Sequence[str], context: Context) -> Sequence[Sample]:
         by_input[name].append(path)
     rest = tuple(spec for spec in context.inputs if spec.name not in by_input)
     if rest and None not in by_input:
-        raise InputError(f"No data for {show_inputs(rest)}. Add --data {rest[0].name}=PATH.")
+        message = f"No data for {show_inputs(rest)}. Add --data {rest[0].name}=PATH."
+        raise UnfedInputs(message, (spec.name for spec in rest))
     if not rest and None in by_input:
         raise InputError(
             f"{by_input[None][0]}: every input already has its own data. "

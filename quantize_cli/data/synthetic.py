@@ -26,10 +26,11 @@ def made_up(count: int, context: Context) -> Sequence[Sample]:
 
     def feed(index: int) -> Feed:
         rng = np.random.default_rng([abs(context.options.seed), index])
-        return {
+        values = {
             spec.name: np.array(_values(spec, shapes[spec.name], rng, top, longest), spec.dtype)
             for spec in context.inputs
         }
+        return {name: x[None] for name, x in values.items()} if context.sequences else values
 
     return Lazy(count, lambda index: Sample(f"random[{index}]", lambda: feed(index)))
 

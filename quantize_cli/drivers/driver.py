@@ -21,6 +21,8 @@ from quantize_cli.support.progress import track
 @dataclass(frozen=True)
 class Driver(ABC):
     machine: Machine
+    unread: frozenset[str] = frozenset()
+    """Outputs that `answers` leaves out."""
 
     @abstractmethod
     def answer(self, session: Session, sample: Feed) -> Feed:
@@ -29,6 +31,10 @@ class Driver(ABC):
     @abstractmethod
     def calls(self, model: ir.Model, samples: Sequence[Feed]) -> Sequence[Feed]:
         """The feeds that the float model gets on these samples, which are the calibration data."""
+
+    def length(self, sample: Feed) -> int:
+        """How many calls the sample takes."""
+        return 1
 
     def load(self, model: ir.Model | Path, optimize: Optimize = "all") -> Callable[[Feed], Feed]:
         """A function that answers one sample on all cores, as the model would in service."""
@@ -48,7 +54,8 @@ class Driver(ABC):
         session = worker_session(_repeatable(model), self.machine, optimize)
 
         def work(index: int) -> Feed:
-            return as_arrays(self.answer(session, samples[index]))
+            answer = self.answer(session, samples[index])
+            return as_arrays({name: y for name, y in answer.items() if name not in self.unread})
 
         found = ordered_map(work, range(len(samples)), self.machine.threads)
         return iter(found if label is None else track(found, label, len(samples)))

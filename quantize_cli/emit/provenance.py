@@ -22,7 +22,7 @@ from quantize_cli.version import __version__
 
 _VERSION_KEY = "quantize.version"
 
-# Any other option is recorded, so a new one is safe by default. --min-sqnr and --max-drop are
+# Any other option is recorded, so a new one is safe by default. The gates on accuracy are
 # absent from this list because they steer the precision search.
 _WITHOUT_EFFECT = frozenset({"batch_size", "threads", "stats", "min_speedup", "max_size", "strict"})
 
@@ -62,16 +62,19 @@ def _effective_options(options: Options) -> dict[str, object]:
             recorded[field.name] = _content_hash(value) if isinstance(value, Path) else value
     if options.form == default_form(options):
         del recorded["form"]
+    if options.task == defaults.task:
+        del recorded["task"]
     if options.preprocess is not None and options.preprocess != "imagenet":
         recorded["preprocess"] = _content_hash(Path(options.preprocess))
     if len(options.stats) > 1:  # One file is only a cache; several stand in for the data.
         recorded["stats"] = [_content_hash(path) for path in options.stats]
-    if options.metric is not None:
-        recorded["metric"] = _metric_identity(options.metric)
+    for name, function in (("metric", options.metric), ("decode", options.decode)):
+        if function is not None:
+            recorded[name] = _function_identity(function)
     return {name.replace("_", "-"): value for name, value in recorded.items()}
 
 
-def _metric_identity(metric: str | Callable[..., float]) -> str:
+def _function_identity(metric: str | Callable[..., object]) -> str:
     if isinstance(metric, str):
         file, _, function = metric.rpartition(":")
         return f"{_content_hash(Path(file))}:{function}" if file else function

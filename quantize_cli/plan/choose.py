@@ -79,7 +79,9 @@ def _choose(
         return Choice("weights", None if layer.kind == "table" else reason)
     rounds_output = wanted.is_integer and layer.kind == "conv" and target.units == "between-layers"
     if rounds_output and (op := _amplifier(node)):
-        return Choice("weights", f"its output feeds {op}, which would amplify 8-bit steps")
+        return Choice(
+            "weights", f"its output feeds {op}, which would amplify 8-bit steps", precaution=True
+        )
     if rounds_output and gives_coordinates(node, layers):
         return Choice("weights", "its output becomes coordinates, which 8-bit steps would move")
     return Choice(wanted.name)

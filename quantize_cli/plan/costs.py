@@ -1,10 +1,13 @@
 """What a layer costs in each precision, on each kind of processor."""
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.precisions import PrecisionSpec
+from quantize_cli.plan.types import Choices
 
 
 @dataclass(frozen=True)
@@ -15,15 +18,19 @@ class CostModel:
     """The integer multiplications that take as long as one value through an elementwise node."""
     least_intensity: float
     """Multiplications for each value read or written, under which conversions eat the gain."""
+    least_mixed_intensity: float
+    """The same where some layers are float. Those at each edge then count once more."""
     noticeable_work: float
     """Under this many multiplications, a separate bias node takes no time worth saving."""
 
+    def slowdown(self, old: PrecisionSpec, new: PrecisionSpec) -> float:
+        return self.extra_time.get(new.name, 1) - self.extra_time.get(old.name, 1)
+
     def step_cost(self, time: float, size: float, old: PrecisionSpec, new: PrecisionSpec) -> float:
         """Of moving a layer that has these shares of the model's time and size."""
-        slower = self.extra_time.get(new.name, 1) - self.extra_time.get(old.name, 1)
         larger = (new.weight_bits - old.weight_bits) / 8
         # No step is free, so that of two which cost nothing else the lower comes first.
-        return time * slower + size * larger + 0.002 * (1 + new.rank) / 4
+        return time * self.slowdown(old, new) + size * larger + 0.002 * (1 + new.rank) / 4
 
     def per_token_share(self, layer: Layer) -> float:
         """The extra time of per-token scales, as a share of a dense layer's own."""
@@ -37,15 +44,39 @@ class CostModel:
 
     def slow_in_integers(self, layers: Mapping[str, Layer], work: Mapping[str, float]) -> list[str]:
         """The convolutions of a depthwise network so thin that it runs faster in float."""
-        convs = [layer for layer in layers.values() if layer.kind == "conv"]
-        depthwise = sum(layer.is_depthwise and layer.weight.groups > 1 for layer in convs)
-        if not convs or 8 * depthwise < len(convs):
-            return []
-        values = sum(
-            work[x.name] / x.parameters * (x.weight.inputs + x.weight.shape[0]) for x in convs
-        )
-        thin = sum(work[layer.name] for layer in convs) < self.least_intensity * values
+        convs = _depthwise_network(layers)
+        thin = _intensity(convs, convs, work) < self.least_intensity
         return [layer.name for layer in convs] if thin else []
+
+    def slow_when_mixed(
+        self, layers: Mapping[str, Layer], work: Mapping[str, float], choices: Choices
+    ) -> bool:
+        """Whether such a network loses more at its float layers' edges than the others gain."""
+        convs = _depthwise_network(layers)
+        integer = [layer for layer in convs if choices[layer.name].spec.is_integer]
+        converted = [
+            side
+            for pair in itertools.pairwise(convs)
+            for side in pair
+            if len({choices[x.name].spec.is_integer for x in pair}) > 1
+        ]
+        return _intensity(integer, [*integer, *converted], work) < self.least_mixed_intensity
+
+
+def _depthwise_network(layers: Mapping[str, Layer]) -> list[Layer]:
+    convs = [layer for layer in layers.values() if layer.kind == "conv"]
+    depthwise = sum(layer.is_depthwise and layer.weight.groups > 1 for layer in convs)
+    return convs if 8 * depthwise >= len(convs) else []
+
+
+def _intensity(
+    working: Sequence[Layer], moving: Sequence[Layer], work: Mapping[str, float]
+) -> float:
+    """The multiplications of some layers, for each value that some read or write."""
+    values = sum(
+        work[x.name] / x.parameters * (x.weight.inputs + x.weight.shape[0]) for x in moving
+    )
+    return sum(work[layer.name] for layer in working) / values if values else math.inf
 
 
 def per_token_values(inputs: float, outputs: float) -> float:
@@ -57,9 +88,10 @@ AVX2 = CostModel(
     extra_time={"int8": 0, "dynamic": 0, "int4": 0, "per-token": 0.1},
     elementwise=38,
     least_intensity=22,
+    least_mixed_intensity=22,
     noticeable_work=1e6,
 )
 """Set on x86 without VNNI, with the models of the benchmark's `peers` and `small` suites."""
 
 UNMEASURED = replace(AVX2, least_intensity=0)
-"""For every other processor: the same costs, but no network is assumed slower in integers."""
+"""For every other processor: the same costs, but no network is assumed slower all in integers."""

@@ -32,6 +32,8 @@ class Draft:
     per_token_helps: frozenset[str] = frozenset()
     """Those for which that is not so clear: worth the time only if the model's output gains."""
     refinements: Mapping[str, int] = field(default_factory=dict)
+    precautions: Choices = field(default_factory=dict)
+    """Those that a search may take back. The layers are calibrated as if there were none."""
 
     def rewritten(self, model: ir.Model, refinements: Mapping[str, int]) -> Self:
         counts = {**self.refinements, **refinements}
@@ -79,6 +81,7 @@ def choices_for_speed(
 ) -> dict[str, Choice]:
     """The draft's choices, now that each layer's work is known."""
     choices = {**draft.choices, **dict.fromkeys(draft.per_token, Choice("per-token"))}
+    choices |= draft.precautions
     for name, layer in draft.layers.items() if fuse_bias else ():
         if choices[name].spec.static_bits == 8 and costs.gains_by_fused_bias(layer, work[name]):
             choices[name] = replace(choices[name], fuse_bias=True)

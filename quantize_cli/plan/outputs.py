@@ -21,6 +21,10 @@ def selected_outputs(model: ir.Model) -> frozenset[str]:
     return _downstream(model, lambda node: node.op_type in _SELECTING)
 
 
+def suppressed_outputs(model: ir.Model) -> frozenset[str]:
+    return _downstream(model, lambda node: node.op_type == "NonMaxSuppression")
+
+
 def _downstream(model: ir.Model, is_start: Callable[[ir.Node], bool]) -> frozenset[str]:
     reached: set[ir.Value | None] = set()
     for node in model.graph:

@@ -18,6 +18,8 @@ class Choice:
     pinned: bool = False
     """Set by the user, so no search may change it."""
     raised: bool = False
+    precaution: bool = False
+    """Taken before any measurement, so a search may find it needless."""
     fuse_bias: bool = False
     """Write an int8 dense layer as MatMulInteger, the one form whose kernel also adds the bias."""
 

@@ -17,6 +17,8 @@ class Effort:
     """Samples for choosing the method by the output and for refitting weights. 0 skips both."""
     trials: int = 48
     """Models that may be built and run to rank the layers."""
+    runs: int = 6000
+    """The quality floor's budget. A run is one sample through one model."""
     trial_work: float = 3e10
     """Multiplications for one trial. Counting work, not time, keeps the result repeatable."""
 
@@ -30,6 +32,7 @@ EFFORTS: Mapping[str, Effort] = {
         rounding_rows=8192,
         polish_samples=96,
         trials=200,
+        runs=30000,
         trial_work=3e11,
     ),
 }

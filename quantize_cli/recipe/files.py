@@ -10,7 +10,17 @@ from quantize_cli.errors import InputError
 from quantize_cli.recipe.keywords import flag_name
 from quantize_cli.recipe.options import Options
 
-FILE_SETTINGS = ("data", "eval_data", "labels", "metric", "preprocess", "tokenizer", "overrides")
+FILE_SETTINGS = (
+    "data",
+    "eval_data",
+    "labels",
+    "metric",
+    "preprocess",
+    "tokenizer",
+    "overrides",
+    "decode",
+    "alphabet",
+)
 
 
 class Use(NamedTuple):

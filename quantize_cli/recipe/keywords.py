@@ -23,6 +23,7 @@ from quantize_cli.recipe.values import (
     text,
     whole,
 )
+from quantize_cli.tasks import LAYOUTS, TASK_NAMES
 
 StrPath: TypeAlias = str | os.PathLike[str]
 _Names: TypeAlias = str | Sequence[str]
@@ -34,7 +35,19 @@ _percentile = real("a percentage above 50 and up to 100, such as 99.99", lambda 
 _share = real("the share to keep, above 0 and up to 1, such as 0.7", lambda x: 0 < x <= 1)
 _decibels = real("a number of decibels, such as 25", lambda _: True, unit="db")
 _drop = real("a percentage from 0 to 100, such as 1", lambda x: 0 <= x <= 100, unit="%")
+_agreement = real("a percentage from 1 to 100, such as 97", lambda x: 1 <= x <= 100, unit="%")
 _speedup = real("a factor above 0, such as 1.5", lambda x: x > 0, unit="x")
+
+
+def _decoder(value: object) -> str | Callable[..., object]:
+    if callable(value) or ".py" in text(value):
+        return values.metric(value)
+    return OneOf([*LAYOUTS, "FILE.py:NAME"])(value)
+
+
+def _pairs(value: object) -> tuple[str, ...]:
+    pairs = [f"{a}={b}" for a, b in value.items()] if isinstance(value, Mapping) else value
+    return several(text)(pairs)
 
 
 class Settings(TypedDict, total=False):
@@ -59,6 +72,12 @@ class Settings(TypedDict, total=False):
     tokenizer: Annotated[StrPath | None, path]
     text_column: Annotated[str | None, text]
     max_length: Annotated[int | None, whole(1)]
+
+    task: Annotated[str, OneOf(["auto", "signal", *TASK_NAMES])]
+    decode: Annotated[str | Callable[..., object] | None, _decoder]
+    alphabet: Annotated[StrPath | None, path]
+    state: Annotated[_Names | Mapping[str, str], _pairs]
+    outputs: Annotated[_Names, several(text)]
 
     method: Annotated[str, OneOf(METHODS)]
     percentile: Annotated[float, _percentile]
@@ -90,6 +109,7 @@ class Settings(TypedDict, total=False):
     provider: Annotated[str, text]
 
     min_sqnr: Annotated[float | None, _decibels]
+    min_agreement: Annotated[float | None, _agreement]
     max_drop: Annotated[float | None, _drop]
     min_speedup: Annotated[float | None, _speedup]
     max_size: Annotated[int | str | None, values.byte_count]

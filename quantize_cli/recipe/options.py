@@ -37,6 +37,15 @@ class Reading:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    task: str = "auto"
+    decode: str | Callable[..., object] | None = None
+    alphabet: Path | None = None
+    state: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class RangeOptions:
     method: str = "auto"
     percentile: float = 99.999
@@ -64,6 +73,7 @@ class PruneOptions:
 @dataclass(frozen=True, kw_only=True)
 class Gates:
     min_sqnr: float | None = None
+    min_agreement: float | None = None
     max_drop: float | None = None
     min_speedup: float | None = None
     max_size: int | None = None
@@ -75,7 +85,7 @@ class Gates:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Reading, RangeOptions, Scope, PruneOptions, Gates):
+class Options(Reading, TaskOptions, RangeOptions, Scope, PruneOptions, Gates):
     """All of them. Those declared here reach the stages only as what `resolve` makes of them."""
 
     effort: str = "balanced"

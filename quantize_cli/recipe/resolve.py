@@ -1,6 +1,6 @@
 """The `Recipe`: all that follows from the options, decided once."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
 from quantize_cli.errors import InputError
@@ -16,9 +16,10 @@ from quantize_cli.recipe.options import (
     RangeOptions,
     Reading,
     Scope,
+    TaskOptions,
 )
 
-Part = TypeVar("Part", Reading, RangeOptions, Scope, PruneOptions, Gates)
+Part = TypeVar("Part", Reading, TaskOptions, RangeOptions, Scope, PruneOptions, Gates)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,7 @@ class Recipe:
     effort: Effort
     strategy: Strategy
     gates: Gates
-    task: str = "signal"
+    task: TaskOptions
 
 
 def resolve(options: Options) -> Recipe:
@@ -72,6 +73,7 @@ def resolve(options: Options) -> Recipe:
     any_operator = (options.form or default_form(options)) == "standard"
     fastest = any_operator and fmt.simulated_bits is None
     by_rule = fastest and target.is_portable and not options.tune
+    limits = options.min_sqnr, options.min_agreement, options.max_drop
     return Recipe(
         options=options,
         data=DataOptions(
@@ -90,11 +92,12 @@ def resolve(options: Options) -> Recipe:
             fuse_bias=fastest and target.provider is None,
             float_where_faster=by_rule and precision.static_bits == 8,
             choose_method=options.method == "auto" and bool(precision.static_bits),
-            hold_floor=fmt.simulated_bits is None or options.min_sqnr is not None,
-            size_first=precision.blocks and options.min_sqnr is None and options.max_drop is None,
+            hold_floor=fmt.simulated_bits is None or limits[:2] != (None, None),
+            size_first=precision.blocks and limits == (None, None, None),
             tune=options.tune,
         ),
         gates=_part(Gates, options),
+        task=_task(options),
     )
 
 
@@ -122,6 +125,16 @@ def idle_options(recipe: Recipe) -> tuple[str, ...]:
 
 def _part(kind: type[Part], options: Options) -> Part:
     return kind(**{item.name: getattr(options, item.name) for item in fields(kind)})
+
+
+def _task(options: Options) -> TaskOptions:
+    asked = _part(TaskOptions, options)
+    for name, task in (("decode", "detect"), ("alphabet", "ctc")):
+        if is_set(options, name):
+            if asked.task not in ("auto", task):
+                raise InputError(f"--{name} is for --task {task}, and not --task {asked.task}.")
+            asked = replace(asked, task=task)
+    return asked
 
 
 def _format(options: Options) -> Format:

@@ -14,7 +14,10 @@ def analysis_json(analysis: Analysis) -> str:
 
 
 def analysis_text(analysis: Analysis, *, verbose: bool = False) -> str:
-    sqnr = words.decibels(analysis.sqnr_db)
+    found, figure = analysis.agreement, "the model's SQNR"
+    whole = words.decibels(analysis.sqnr_db)
+    if found:
+        whole, figure = summary.agreement_line(found), "the model's closeness to float"
     needed = _layers_needed(analysis)
     rows = [
         Row("Floor", _floor_line(analysis, needed)),
@@ -27,13 +30,13 @@ def analysis_text(analysis: Analysis, *, verbose: bool = False) -> str:
             layer.name,
             layer.op_type,
             words.decibels(layer.alone_db),
-            words.decibels(layer.cumulative_db),
+            f"{layer.cumulative_percent:.2f}%" if found else words.decibels(layer.cumulative_db),
             f"{layer.compute_share:.1%}",
         )
         for layer in shown
     ]
     lines = [
-        f"{printable(analysis.model)}: {sqnr} with every layer quantized",
+        f"{printable(analysis.model)}: {whole} with every layer quantized",
         *terminal.labelled(rows),
         "",
         *terminal.table(
@@ -44,20 +47,25 @@ def analysis_text(analysis: Analysis, *, verbose: bool = False) -> str:
         lines.append(f"and {hidden:,} more that do less harm; -v lists them")
     lines += [
         "",
-        "Alone: the model's SQNR with only that layer quantized.",
-        "Cumulative: its SQNR with that layer and those above it in float, and the rest quantized.",
+        f"Alone: {figure} with only that layer quantized.",
+        f"Cumulative: its {'agreement' if found else 'SQNR'} with that layer and those above it "
+        "in float, and the rest quantized.",
     ]
     return "\n".join(lines)
 
 
 def _layers_needed(analysis: Analysis) -> int | None:
     """How many of the worst layers must be float for the floor to hold."""
+    if found := analysis.agreement:
+        percents = [found.percent, *(layer.cumulative_percent or 0 for layer in analysis.layers)]
+        return next((n for n, percent in enumerate(percents) if percent >= found.floor), None)
     steps = [analysis.sqnr_db, *(layer.cumulative_db for layer in analysis.layers)]
     return next((n for n, sqnr in enumerate(steps) if sqnr >= analysis.floor_db), None)
 
 
 def _floor_line(analysis: Analysis, needed: int | None) -> str:
-    floor = f"{analysis.floor_db:g} dB"
+    found = analysis.agreement
+    floor = f"{found.floor:g}% agreement" if found else f"{analysis.floor_db:g} dB"
     if needed is None:
         return f"{floor}, not reached with these layers in float"
     if needed == 0:

@@ -13,7 +13,10 @@ from quantize_cli.version import __version__
 SCHEMA_VERSION = 1
 
 _DERIVED = {Result: ("exit_code", "sqnr_db"), Size: ("ratio",), TaskScore: ("drop_percent",)}
-_FOR_CHARTS: dict[type, tuple[str, ...]] = {TensorReport: ("histogram", "kl_curve")}
+_FOR_CHARTS: dict[type, tuple[str, ...]] = {
+    TensorReport: ("histogram", "kl_curve"),
+    Result: ("exhibits",),
+}
 
 
 def render_json(results: Sequence[Result]) -> str:

@@ -17,7 +17,7 @@ def tag(element: str, /, *children: str, **attributes: object) -> Html:
         for key, value in attributes.items()
         if value is not None
     )
-    if element in ("meta", "input"):
+    if element in ("meta", "input", "img"):
         return Html(f"<{opening}>")
     content = "".join(child if isinstance(child, Html) else _escaped(child) for child in children)
     return Html(f"<{opening}>{content}</{element}>")

@@ -8,6 +8,7 @@ from importlib import resources
 from quantize_cli.report import summary, words
 from quantize_cli.report.markup import Html, table, tag
 from quantize_cli.report.page_details import detail_sections
+from quantize_cli.report.page_exhibits import exhibit_section
 from quantize_cli.result import Result
 from quantize_cli.version import __version__
 
@@ -15,7 +16,8 @@ from quantize_cli.version import __version__
 def render_html(results: Sequence[Result]) -> str:
     style, script = _asset("page.css"), _asset("page.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
+    policy += f"script-src 'sha256-{digest}'"
     title = results[0].model if len(results) == 1 else words.count(len(results), "model")
     head = tag(
         "head",
@@ -64,6 +66,7 @@ def _article(result: Result, anchor: str) -> Html:
         tag("header", _badge(result), tag("h1", result.model), tag("p", outcome, class_="muted")),
         *_alerts(result),
         tag("div", *_cards(result), class_="cards"),
+        exhibit_section(result.exhibits),
         _facts(result),
         *detail_sections(result, anchor),
         id=anchor,
@@ -88,7 +91,11 @@ def _cards(result: Result) -> Iterator[Html]:
         times = [(ms, words.duration(ms)) for ms in (speed.float_ms, speed.quantized_ms)]
         spread = tag("p", summary.speed_spread(speed), class_="muted")
         yield _card("Speed", summary.speed_change(speed), _before_after(times), spread)
-    if result.outputs:
+    if found := result.agreement:
+        basis = tag("p", summary.agreement_basis(found) if found.count else "", class_="muted")
+        figure = f"{found.percent:.2f}%" if found.count else "no evidence"
+        yield _card("Agreement", figure, tag("p", found.measure), basis)
+    elif result.outputs:
         worst = min(result.outputs, key=lambda output: output.rank)
         details = [tag("p", f"SQNR on {worst.name} ({worst.judged_on})", class_="muted")]
         if worst.agreement is not None:
@@ -116,8 +123,9 @@ def _before_after(pair: Sequence[tuple[float, str]]) -> Html:
 
 def _facts(result: Result) -> Html:
     """What the cards leave unsaid."""
+    listed = result.agreement or len(result.outputs) != 1
     rows = [
-        *(summary.accuracy_rows(result, verbose=True) if len(result.outputs) != 1 else ()),
+        *(summary.accuracy_rows(result, verbose=True) if listed else ()),
         *(summary.pruning_rows(result.pruning, verbose=True) if result.pruning else ()),
         *summary.method_rows(result),
         *(summary.Row("Note", note) for note in result.notes),

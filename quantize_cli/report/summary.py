@@ -9,7 +9,16 @@ from typing import Literal
 from quantize_cli.calibrate.methods import METHODS
 from quantize_cli.report import words
 from quantize_cli.report.layers import kernel_lines, layer_groups, precision_line
-from quantize_cli.result import DataSummary, OutputQuality, Pruning, Result, Size, Speed, TaskScore
+from quantize_cli.result import (
+    Agreement,
+    DataSummary,
+    OutputQuality,
+    Pruning,
+    Result,
+    Size,
+    Speed,
+    TaskScore,
+)
 
 Tone = Literal["good", "warn", "bad", "plain"]
 
@@ -77,13 +86,16 @@ def _measured_rows(result: Result, verbose: bool) -> Iterator[Row]:
         yield Row(
             "Speed", speed_line(result.speed), "warn" if "faster" in result.unmet else "plain"
         )
+    if result.agreement:
+        yield Row("Agreement", agreement_line(result.agreement))
     yield from accuracy_rows(result, verbose)
     if result.task:
         yield Row("Task", task_line(result.task))
 
 
 def accuracy_rows(result: Result, verbose: bool) -> Iterator[Row]:
-    yield from (Row("Accuracy", line) for line in output_lines(result.outputs, verbose))
+    label = "Outputs" if result.agreement else "Accuracy"
+    yield from (Row(label, line) for line in output_lines(result.outputs, verbose))
     if result.size and not result.outputs and result.status != "skipped":
         yield Row("Accuracy", "not measured: that needs real samples (--data)")
 
@@ -99,6 +111,8 @@ def method_rows(result: Result) -> Iterator[Row]:
         yield Row("Thresholds", _threshold_line(result))
     if kept := [f"{name} on {n:,}" for name, n in result.refinements.items() if n]:
         yield Row("Refined", ", ".join(kept))
+    if result.search_runs and any(layer.raised for layer in result.layers):
+        yield Row("Search", words.count(result.search_runs, "model run"))
     if result.data:
         yield from data_rows(result.data, calibrated=result.method is not None)
 
@@ -166,6 +180,18 @@ def agreement(share: float, kind: str | None) -> str:
     return f"{words.percent(share)} agreement" + (f" ({kind})" if kind else "")
 
 
+def agreement_line(found: Agreement) -> str:
+    if not found.count:
+        return f"no evidence: the float model gives no {found.unit}"
+    return f"{found.percent:.2f}% {found.measure}, {agreement_basis(found)}"
+
+
+def agreement_basis(found: Agreement) -> str:
+    others = "".join(f"; {name} {value:.4g}" for name, value in found.figures.items())
+    spread = f"{found.low:.1f}-{found.high:.1f}% at 95%, floor {found.floor:g}%"
+    return f"on {found.count:,} {found.unit} ({spread}){others}"
+
+
 def task_line(task: TaskScore) -> str:
     scores = f"{task.float_score:.4g} -> {task.quantized_score:.4g}"
     return f"{task.name} {scores}, {task_change(task)} on {words.count(task.samples, 'sample')}"
@@ -173,7 +199,8 @@ def task_line(task: TaskScore) -> str:
 
 def task_change(task: TaskScore) -> str:
     drop = task.drop_percent
-    return "unchanged" if drop == 0 else f"{abs(drop):.2f}% {'higher' if drop < 0 else 'lower'}"
+    ways = ("higher", "lower") if task.higher_is_better else ("better", "worse")
+    return "unchanged" if drop == 0 else f"{abs(drop):.2f}% {ways[drop > 0]}"
 
 
 def pruning_rows(pruning: Pruning, verbose: bool) -> Iterator[Row]:

@@ -27,7 +27,7 @@ class Candidates:
     ranges: Ranges
     rounder: Rounder
     work: Mapping[str, float]
-    """Each layer's multiplications for one sample."""
+    """Each layer's multiplications for one call."""
     costs: CostModel
 
     def build(self, choices: Choices) -> Candidate:
@@ -49,3 +49,4 @@ class Proposal:
     """Warnings that part of the model was never checked."""
     alone_db: Mapping[str, float] = field(default_factory=dict)
     """The model's SQNR with just that layer quantized, where a search measured it."""
+    runs: int = 0

@@ -1,5 +1,7 @@
 """Holds a model to its goal: first with wider ranges, and then with higher precisions."""
 
+import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,8 +9,11 @@ from functools import partial
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.types import Choices, all_float
+from quantize_cli.recipe.resolve import Strategy
+from quantize_cli.search.budget import OutOfRuns
 from quantize_cli.search.candidates import Proposal
 from quantize_cli.search.goal import Goal
+from quantize_cli.search.lowering import lowered, unmixed
 from quantize_cli.search.mixed_precision import Step, fewest_steps, rank_steps, taking
 from quantize_cli.search.sensitivity import Sensitivity
 
@@ -16,42 +21,59 @@ _SIZE_FIRST_SHARE = 0.3
 """Where size comes first, the share of the 4-bit weights that may go to 8 bits."""
 _NEAR_ENOUGH_DB = 0.3
 """Where the goal is out of reach, steps that together gain less than this are not taken."""
+_ROOMY = "To reach the floor, no range clips: this model's signal is in its rare peaks."
 
 
 @dataclass(frozen=True)
 class Floor:
     goal: Goal
     trials: int
-    size_first: bool
+    strategy: Strategy
 
     def hold(self, sensitivity: Sensitivity, proposal: Proposal) -> Proposal:
         choices = proposal.choices
-        if self.goal.is_met(sensitivity, choices):
-            return proposal
-        if roomy := _with_room(sensitivity, choices):
-            note = "To reach the floor, no range clips: this model's signal is in its rare peaks."
-            proposal = replace(proposal, candidates=roomy.candidates, notes=(*proposal.notes, note))
-            sensitivity = roomy
+        with contextlib.suppress(OutOfRuns):
             if self.goal.is_met(sensitivity, choices):
-                return proposal
-        free = {name: c for name, c in choices.items() if not (c.pinned or c.spec.is_float)}
-        groups = sensitivity.by_group(free, self.trials)
-        alone_db = {group[0]: db for group, db in groups.items() if len(group) == 1}
-        raised = self.raised(sensitivity, choices, groups)
-        return replace(proposal, choices=raised, alone_db=alone_db)
+                return replace(proposal, choices=lowered(sensitivity, choices, self.goal))
+            if roomy := _with_room(sensitivity, choices):
+                notes = (*proposal.notes, _ROOMY)
+                proposal = replace(proposal, candidates=roomy.candidates, notes=notes)
+                sensitivity = roomy
+                if self.goal.is_met(sensitivity, choices):
+                    return proposal
+            free = {name: c for name, c in choices.items() if not (c.pinned or c.spec.is_float)}
+            groups = sensitivity.by_group(free, self.trials)
+            alone_db = {group[0]: db for group, db in groups.items() if len(group) == 1}
+            raised = self.raised(sensitivity, choices, groups)
+            if self.strategy.float_where_faster:
+                raised = unmixed(sensitivity, choices, raised, self.goal)
+            return replace(proposal, choices=raised, alone_db=alone_db)
+        return proposal
 
     def raised(
         self, sensitivity: Sensitivity, choices: Choices, groups: Mapping[tuple[str, ...], float]
     ) -> Choices:
         draft, budget = sensitivity.candidates.draft, self.trials // 4
-        precisions = ("weights",) if self.size_first else draft.format.target.steps
+        precisions = ("weights",) if self.strategy.size_first else draft.format.target.steps
         steps = rank_steps(sensitivity, choices, precisions, groups)
-        if self.size_first:
+        if self.strategy.size_first:
             steps = _affordable(draft.layers, choices, steps)
         take = partial(taking, choices, reason=self.goal.reason)
-        needed = fewest_steps(steps, lambda some: self.goal.is_met(sensitivity, take(some)), budget)
-        if needed is None or all_float(take(needed)):
-            needed = _nearest_miss(sensitivity, choices, steps, budget)
+        tried: list[tuple[tuple[bool, float], Sequence[Step]]] = [((False, -math.inf), ())]
+
+        def holds(some: Sequence[Step]) -> bool:
+            met = self.goal.is_met(sensitivity, take(some))
+            worth = -sum(step.cost for step in some) if met else sensitivity.together_db(take(some))
+            if not all_float(take(some)):
+                tried.append(((met, worth), some))
+            return met
+
+        try:
+            needed = fewest_steps(steps, holds, budget)
+            if needed is None or all_float(take(needed)):
+                needed = _nearest_miss(sensitivity, choices, steps, budget)
+        except OutOfRuns:  # The cheapest that met the goal, or else the closest to it.
+            return take(max(tried, key=lambda trial: trial[0])[1])
         return take(needed)
 
 
@@ -62,7 +84,8 @@ def _with_room(tight: Sensitivity, choices: Choices) -> Sensitivity | None:
     ranges = replace(tight.candidates.ranges, roomy=True)
     roomy = replace(tight, candidates=replace(tight.candidates, ranges=ranges))
     # Detections in new samples set new peaks, which the calibration samples cannot show.
-    if tight.trials.task.rests_on_peaks:
+    judge = tight.trials.judge
+    if judge.sqnr_steers and judge.signal.rests_on_peaks:
         return roomy
     return roomy if roomy.together_db(choices) > tight.together_db(choices) + 1 else None
 

@@ -1,6 +1,8 @@
 """What the search aims at: the quality floor, and `--max-drop` if that is set."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import Self
 
 import onnx_ir as ir
 
@@ -15,6 +17,10 @@ _MARGIN_DB = 1.5
 """The search sees samples that calibration saw, and others come out a little worse."""
 _PEAKS_MARGIN_DB = 2.5
 """Few of a detector's scores are confident, so their error is known less well."""
+_DISAGREEMENT_SHARE = 0.7
+"""The same margin for a task: the share of the allowed disagreement that the search may use."""
+_ROOM_SHARE = 0.5
+"""A precaution is given up only if this share of even that is enough."""
 _DROP_SHARE = 0.5
 """The share of `--max-drop` that the search may use up, since a task score is noisy."""
 _UNDER_PRUNING_DB = 6.0
@@ -24,31 +30,47 @@ _UNDER_PRUNING_DB = 6.0
 @dataclass(frozen=True)
 class Goal:
     least_db: float
+    least_percent: float
     max_drop: float | None
     scored: Trials
     """On the evaluation samples that the search may use."""
     reason: str
 
     def is_met(self, sensitivity: Sensitivity, choices: Choices) -> bool:
-        if sensitivity.together_db(choices) < self.least_db:
+        closeness_db, percent = sensitivity.together(choices)
+        if closeness_db < self.least_db or (percent is not None and percent < self.least_percent):
             return False
         if self.max_drop is None:
             return True
+        sensitivity.budget.spend(len(self.scored.samples))
         model = sensitivity.candidates.build(choices).model
-        score = self.scored.task.score(kept(self.scored.answers(model)))
+        score = self.scored.judge.score(kept(self.scored.answers(model)))
         return score is None or score.drop_percent <= _DROP_SHARE * self.max_drop
+
+    def with_room(self) -> Self:
+        return replace(self, least_percent=100 - _ROOM_SHARE * (100 - self.least_percent))
 
 
 def goal_of(
     gates: Gates, sensitivity: Sensitivity, samples: Samples, unpruned: ir.Model | None
 ) -> Goal:
     trials, model = sensitivity.trials, sensitivity.candidates.draft.model
-    least_db = gates.floor_db + (_PEAKS_MARGIN_DB if trials.task.rests_on_peaks else _MARGIN_DB)
+    judge, least_db, least_percent, aims = trials.judge, -math.inf, 0.0, []
+    if judge.sqnr_steers:
+        least_db = gates.floor_db + (
+            _PEAKS_MARGIN_DB if judge.signal.rests_on_peaks else _MARGIN_DB
+        )
+        aims.append(f"{gates.floor_db:g} dB")
+    if judge.task is not None and judge.task_steers:
+        floor = judge.task.floor if gates.min_agreement is None else gates.min_agreement
+        least_percent = 100 - _DISAGREEMENT_SHARE * (100 - floor)
+        aims.append(f"{floor:g}% agreement")
     if unpruned is not None:
-        pruning_db = trials.task.closeness_db(trials.answers(unpruned))
+        pruning_db, percent = judge.standing(trials.answers(unpruned))
         least_db = min(least_db, pruning_db + _UNDER_PRUNING_DB)
-    reason = f"to reach {gates.floor_db:g} dB"
+        least_percent = min(least_percent, 50 + (percent or 0) / 2)
     if gates.max_drop is not None:
-        reason += f" and a drop under {gates.max_drop:g}%"
+        aims.append(f"a drop under {gates.max_drop:g}%")
     scored = replace(trials, reference=model, samples=samples.search, metric=samples.search_metric)
-    return Goal(least_db, None if scored.metric is None else gates.max_drop, scored, reason)
+    max_drop = None if scored.metric is None else gates.max_drop
+    return Goal(least_db, least_percent, max_drop, scored, f"to reach {' and '.join(aims)}")

@@ -19,9 +19,11 @@ def ranked_layers(
     ranked, total = sorted(alone, key=alone.__getitem__), sum(work.values()) or 1
     for place, name in enumerate(track(ranked, "adding up"), start=1):
         if _is_measured(place, len(ranked)):
-            cumulative = sensitivity.together_db(sensitivity.lifted(ranked[:place]))
+            cumulative_db, percent = sensitivity.together(sensitivity.lifted(ranked[:place]))
         share = work[name] / total
-        yield LayerSensitivity(name, layers[name].op_type, alone[name], cumulative, share)
+        yield LayerSensitivity(
+            name, layers[name].op_type, alone[name], cumulative_db, share, percent
+        )
 
 
 def proposed_overrides(start: Overrides, final: Choices, alone: Mapping[str, float]) -> str:

@@ -7,12 +7,17 @@ from dataclasses import dataclass, field, replace
 from quantize_cli.numerics.padding import real_tokens
 from quantize_cli.plan.types import Choice, Choices
 from quantize_cli.recipe.effort import Effort
+from quantize_cli.search.budget import Budget
 from quantize_cli.search.candidates import Candidates, Proposal
 from quantize_cli.search.trials import Trials
 from quantize_cli.support.lazy import evenly
 from quantize_cli.support.progress import log, track
+from quantize_cli.tasks.judge import Standing
 
 _FIRST_GROUPS = 8  # Fewer leave more trials for narrowing down the worst.
+_LEAST_SAMPLES, _LEAST_FOR_TASK = (6, 2), (24, 3)
+"""For a verdict and for a ranking. A task counts events, of which one sample has few."""
+_CALL_WORK = 2e6  # The multiplications that take as long as one call of a stream's loop.
 
 
 def noise_of(sqnr_db: float) -> float:
@@ -27,14 +32,21 @@ class Sensitivity:
     samples: int
     """A ranking needs fewer samples than a verdict does."""
     start: Choices
-    _known: dict[tuple[str, ...], float] = field(default_factory=dict, init=False)
+    budget: Budget
+    _known: dict[tuple[str, ...], Standing] = field(default_factory=dict, init=False)
 
     def together_db(self, choices: Choices) -> float:
-        """The model's SQNR on all of the search's samples."""
+        return self.together(choices).closeness_db
+
+    def together(self, choices: Choices) -> Standing:
+        """On all of the search's samples."""
         key = tuple(choice.precision for choice in choices.values())
         if key not in self._known:
-            self._known[key] = self.trials.closeness_db(self.candidates.build(choices).model)
-            log.debug("%.1f dB with %s", self._known[key], dict(Counter(key)))
+            self.budget.spend(len(self.trials.samples))
+            self._known[key] = self.trials.standing(self.candidates.build(choices).model)
+            closeness_db, percent = self._known[key]
+            agreement = "" if percent is None else f" and {percent:.2f}% agreement"
+            log.debug("%.1f dB%s with %s", closeness_db, agreement, dict(Counter(key)))
         return self._known[key]
 
     def lifted(self, names: Iterable[str]) -> dict[str, Choice]:
@@ -44,9 +56,10 @@ class Sensitivity:
         return {**self.start, **dict.fromkeys(liftable, top)}
 
     def alone_db(self, choices: Choices) -> float:
-        """The model's SQNR with these layers quantized and all others lifted."""
+        """The model's closeness with these layers quantized and all others lifted."""
+        self.budget.spend(min(self.samples, len(self.trials.samples)))
         model = self.candidates.build({**self.lifted(self.start), **choices}).model
-        return self.trials.closeness_db(model, self.samples)
+        return self.trials.standing(model, self.samples).closeness_db
 
     def by_group(self, choices: Choices, budget: int) -> dict[tuple[str, ...], float]:
         """SQNR for each layer or, with more layers than trials, for runs of the milder ones."""
@@ -66,11 +79,16 @@ class Sensitivity:
         return found
 
 
-def sensitivity_of(proposal: Proposal, trials: Trials, effort: Effort) -> Sensitivity:
+def sensitivity_of(
+    proposal: Proposal, trials: Trials, effort: Effort, budget: Budget, has_task: bool
+) -> Sensitivity:
     """On as many of the trials' samples as the effort pays for."""
     real = real_tokens(trials.samples[0])
     work = sum(proposal.candidates.work.values()) / (1 if real is None else real.mean())
+    if (calls := trials.driver.length(trials.samples[0])) > 1:
+        work = calls * (work + _CALL_WORK)
     affordable = int(effort.trial_work / (work + 1))
-    trials = replace(trials, samples=evenly(trials.samples, min(max(affordable, 6), 64)))
-    ranking_samples = min(max(affordable // 4, 2), 32)
-    return Sensitivity(proposal.candidates, trials, ranking_samples, proposal.choices)
+    least, least_ranking = _LEAST_FOR_TASK if has_task else _LEAST_SAMPLES
+    trials = replace(trials, samples=evenly(trials.samples, min(max(affordable, least), 64)))
+    ranking_samples = min(max(affordable // 4, least_ranking), 32)
+    return Sensitivity(proposal.candidates, trials, ranking_samples, proposal.choices, budget)

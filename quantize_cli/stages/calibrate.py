@@ -31,12 +31,13 @@ def calibrated(
     plan, options, strategy = draft.widest_plan(), recipe.ranges, recipe.strategy
     layers = [x for x in draft.layers.values() if not draft.choices[x.name].spec.is_float]
     statistics: Mapping[str, Statistics] = {}
-    rows, notes = None, list[str]()
+    rows, notes, calls = None, list[str](), 1
     if samples.calibration and layers:
         tensors, most = wanted_tensors(draft, plan, layers), recipe.effort.rounding_rows
         run = driver.tapping(
             draft.model, samples.calibration, "calibrating", recipe.data.batch_size
         )
+        calls = len(run.feeds)
         rows = RowSample(layers, most, len(run.feeds)) if most else None
         fresh = functools.cache(lambda: collect(draft.model, tensors, run, rows))
         key = _model_key(draft, source_sha256, recipe.pruning) if options.stats else ""
@@ -48,7 +49,7 @@ def calibrated(
     ranges, costs = Ranges(statistics, plan.shared, *how), costs_on(driver.machine)
 
     seen = seen_by_layers(draft, ranges)
-    work = {n: work_of(x, seen[n], len(samples.calibration)) for n, x in draft.layers.items()}
+    work = {n: work_of(x, seen[n], calls) for n, x in draft.layers.items()}
     choices = choices_for_speed(draft, work, costs, strategy.fuse_bias, strategy.float_where_faster)
     unreached = [n for n, x in seen.items() if x and not x.count and choices[n].spec.is_integer]
     warning = (

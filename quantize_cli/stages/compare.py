@@ -13,7 +13,7 @@ from quantize_cli.verify.check import Check
 
 def compared(check: Check, other: Source) -> Result:
     _check_interface(check.source, other)
-    _ = check.task  # First, so that a bad sample is not blamed on the other model.
+    _ = check.judge  # First, so that a bad sample is not blamed on the other model.
     try:
         answers, speeds = check.answers(other.model, check.arithmetic), check.speeds(other.model)
     except RunError as error:

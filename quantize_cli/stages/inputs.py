@@ -17,6 +17,9 @@ _COMPANIONS = (
     "processor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "1_Pooling/config.json",
+    "vocab.json",
+    "tokens.txt",
 )
 
 

@@ -6,16 +6,22 @@ from quantize_cli.plan.layers import find_layers
 from quantize_cli.plan.overrides import read_overrides
 from quantize_cli.plan.scope import excluded_nodes
 from quantize_cli.plan.targets import Format
+from quantize_cli.plan.types import Choice
 from quantize_cli.recipe.options import Scope
 from quantize_cli.stages.prepare import Baseline
 
 
-def planned(baseline: Baseline, scope: Scope, fmt: Format) -> Draft:
+def planned(baseline: Baseline, scope: Scope, fmt: Format, retry: bool = False) -> Draft:
+    """With `retry`, a search is to try in integers the layers that a precaution keeps out."""
     model, layers = baseline.model, find_layers(baseline.model)
     overrides = read_overrides(scope.overrides)
     reasons = excluded_nodes(model, layers, scope.include, scope.exclude, scope.exclude_op)
     choices = first_choices(model, layers, fmt, reasons)
     excluded = frozenset(reasons).union(name for name in overrides.precision if name not in layers)
-    draft = Draft(model, layers, choices, excluded, overrides, fmt, baseline.notes)
+    precautions = {name: x for name, x in choices.items() if x.precaution and retry}
+    choices |= dict.fromkeys(precautions, Choice(fmt.precision.name))
+    draft = Draft(
+        model, layers, choices, excluded, overrides, fmt, baseline.notes, precautions=precautions
+    )
     draft.check_overrides()
     return draft

@@ -1,19 +1,23 @@
 """The searches that follow calibration: for accuracy, then for speed. `analyze` shares them."""
 
+import contextlib
 import math
+import sys
 from dataclasses import replace
 
+from quantize_cli.drivers.answers import kept
 from quantize_cli.errors import InputError
-from quantize_cli.plan.types import all_float
+from quantize_cli.plan.types import Choices, all_float
 from quantize_cli.recipe.resolve import Recipe, idle_options
-from quantize_cli.result import Analysis
+from quantize_cli.result import Agreement, Analysis
+from quantize_cli.search.budget import Budget, OutOfRuns, budget_of
 from quantize_cli.search.candidates import Proposal
 from quantize_cli.search.floor import Floor
 from quantize_cli.search.goal import goal_of
 from quantize_cli.search.per_token import with_more_per_token
 from quantize_cli.search.polish import polished
 from quantize_cli.search.ranking import proposed_overrides, ranked_layers
-from quantize_cli.search.sensitivity import sensitivity_of
+from quantize_cli.search.sensitivity import Sensitivity, sensitivity_of
 from quantize_cli.search.trials import Trials
 from quantize_cli.search.tune import tuned
 from quantize_cli.stages.prepare import Baseline
@@ -21,26 +25,44 @@ from quantize_cli.verify.check import Check, data_summary, typical
 
 _MOST_ANALYZED = 400
 """Beyond this many, the milder layers are measured in runs, and share their run's figure."""
+_SCORED_TRIALS = 32
+"""With --max-drop, the budget grows by so many passes over the labelled samples."""
+_OUT_OF_RUNS = (
+    "The search used up its budget of {:,} model runs, and kept the best model that it had found. "
+    "--effort max has a larger one."
+)
 
 
 def searched(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe) -> Proposal:
     effort, strategy, trials = recipe.effort, recipe.strategy, _trials(baseline, check)
-    source, samples = check.source.model, check.samples
+    samples = check.samples
     has_data = samples.calibration and not samples.synthetic
     if effort.searches and has_data and baseline.witness.is_stable:
         proposal = polished(proposal, trials, effort.polish_samples, strategy.choose_method)
         if strategy.hold_floor:
-            sensitivity = sensitivity_of(proposal, trials, effort)
-            if baseline.pruned is None:  # Otherwise speed was asked for above all.
-                choices = with_more_per_token(sensitivity, proposal.choices)
-                proposal = replace(proposal, choices=choices)
-            goal = goal_of(recipe.gates, sensitivity, samples, source if baseline.pruned else None)
-            proposal = Floor(goal, effort.trials, strategy.size_first).hold(sensitivity, proposal)
+            with budget_of(effort.runs + _SCORED_TRIALS * len(samples.search)) as budget:
+                proposal = _held_to_floor(proposal, baseline, check, recipe, budget)
+            notes = (*proposal.notes, *[_OUT_OF_RUNS.format(budget.runs)] * budget.ran_out)
+            proposal = replace(proposal, runs=budget.spent, notes=notes)
     if strategy.tune:
         sample = typical(samples.calibration or samples.check)
         choices = tuned(proposal.candidates, proposal.choices, sample, trials.driver)
         proposal = replace(proposal, choices=choices)
     return proposal
+
+
+def _held_to_floor(
+    proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe, budget: Budget
+) -> Proposal:
+    trials, effort = _trials(baseline, check), recipe.effort
+    sensitivity = sensitivity_of(proposal, trials, effort, budget, check.task is not None)
+    # A task says how much accuracy is enough, and pruning that speed comes first.
+    if baseline.pruned is None and sensitivity.trials.judge.sqnr_steers:
+        with contextlib.suppress(OutOfRuns):
+            proposal = replace(proposal, choices=with_more_per_token(sensitivity, proposal.choices))
+    unpruned = check.source.model if baseline.pruned else None
+    goal = goal_of(recipe.gates, sensitivity, check.samples, unpruned)
+    return Floor(goal, effort.trials, recipe.strategy).hold(sensitivity, proposal)
 
 
 def analyzed(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe) -> Analysis:
@@ -49,12 +71,14 @@ def analyzed(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recip
         raise InputError("`quantize analyze` measures layers on samples. Give some with --data.")
     if all_float(choices):
         raise InputError("it has no weighted layer to quantize, so there is nothing to rank.")
-    sensitivity = sensitivity_of(proposal, _trials(baseline, check), recipe.effort)
+    unlimited = Budget(sys.maxsize)  # The number of layers bounds an analysis.
+    trials, has_task = _trials(baseline, check), check.task is not None
+    sensitivity = sensitivity_of(proposal, trials, recipe.effort, unlimited, has_task)
     quantized = {name: choice for name, choice in choices.items() if not choice.spec.is_float}
     groups = sensitivity.by_group(quantized, _MOST_ANALYZED)
     alone = {name: db + 10 * math.log10(len(g)) for g, db in groups.items() for name in g}
     goal = goal_of(recipe.gates, sensitivity, samples, source.model if baseline.pruned else None)
-    floor = Floor(goal, recipe.effort.trials, recipe.strategy.size_first)
+    floor = Floor(goal, recipe.effort.trials, recipe.strategy)
     final = (
         choices if goal.is_met(sensitivity, choices) else floor.raised(sensitivity, choices, groups)
     )
@@ -67,7 +91,16 @@ def analyzed(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recip
         proposed_overrides(proposal.candidates.draft.overrides, final, alone),
         notes=proposal.notes,
         warnings=(*idle_options(recipe), *proposal.warnings, *proposal.doubts, *check.doubts()),
+        agreement=_agreement(sensitivity, choices, recipe.gates.min_agreement),
     )
+
+
+def _agreement(sensitivity: Sensitivity, choices: Choices, floor: float | None) -> Agreement | None:
+    trials = sensitivity.trials
+    if not trials.judge.task_steers:
+        return None
+    answers = kept(trials.answers(sensitivity.candidates.build(choices).model))
+    return trials.judge.verdict(answers, [""] * len(answers), floor)[0]
 
 
 def _trials(baseline: Baseline, check: Check) -> Trials:
@@ -77,5 +110,5 @@ def _trials(baseline: Baseline, check: Check) -> Trials:
         check.samples.calibration,
     )
     return Trials(
-        baseline.model, samples, check.driver, check.make_task, check.arithmetic, decisions
+        baseline.model, samples, check.driver, check.make_judge, check.arithmetic, decisions
     )

@@ -47,6 +47,7 @@ def verified(
     return replace(
         result,
         layers=(*own, *trained),
+        search_runs=proposal.runs,
         tensors=tuple(tensor_reports(proposal.candidates.ranges, candidate.plan)),
         refinements=refinement_counts(proposal.candidates.draft, candidate),
         notes=(*proposal.notes, *result.notes),

@@ -1,7 +1,8 @@
 """Progress bars on stderr, shown only where the command line turned them on."""
 
+import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -18,3 +19,13 @@ def track(items: Iterable[T], label: str, total: int | None = None) -> Iterable[
     if not show_bars.get():
         return items
     return tqdm(items, desc=label, total=total, leave=False, dynamic_ncols=True)
+
+
+@contextlib.contextmanager
+def counter(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """A bar that the caller moves on."""
+    hidden = not show_bars.get()
+    with tqdm(
+        desc=label, total=total, unit=unit, leave=False, dynamic_ncols=True, disable=hidden
+    ) as bar:
+        yield bar.update

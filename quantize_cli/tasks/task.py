@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from quantize_cli.numerics.tensors import Feed
-from quantize_cli.result import OutputQuality, TaskScore
+import numpy as np
+
+from quantize_cli.errors import InputError
+from quantize_cli.numerics.tensors import Array, Feed
+from quantize_cli.result import Panel
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -25,57 +28,144 @@ class Metric:
     note: str | None = None
     doubt: str | None = None
     """Why a drop in this score would prove nothing."""
+    error_rate: bool = False
 
 
 @dataclass(frozen=True)
 class TaskSetup:
-    """What a task knows of the model, besides its answers."""
+    """What is known of the model, besides its answers."""
 
     independent: frozenset[str] = frozenset()
     """Outputs that quantization cannot change."""
     selected: frozenset[str] = frozenset()
     """Outputs whose rows come in an order that near ties can change."""
+    suppressed: frozenset[str] = frozenset()
+    """Outputs that follow a NonMaxSuppression."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """Hugging Face's `config.json`."""
+    pooling: Mapping[str, Any] = field(default_factory=dict)
+    """sentence-transformers' `1_Pooling/config.json`."""
+    alphabet: Callable[[], Sequence[str]] = tuple
+    decode: str | Callable[[Feed, Feed], Any] | None = None
+    """A layout's name, or the user's function of a picture's outputs and inputs."""
+    bgr: bool = False
+    streams: bool = False
+    """Whether each answer is a whole sequence, as [1, time, width]."""
+
+    def architecture(self, *endings: str) -> str | None:
+        """As evidence of a task: the config's architecture, if it has one of these endings."""
+        names = self.config.get("architectures")
+        for name in map(str, names if isinstance(names, list) else ()):
+            if name.endswith(endings):
+                return f"config.json names the architecture {name}"
+        return None
+
+    def ultralytics(self, task: str) -> str | None:
+        is_theirs = "ultralytics" in self.metadata.get("author", "").lower()
+        found = is_theirs and self.metadata.get("task") == task
+        return f"its Ultralytics metadata names the task {task}" if found else None
 
 
-@dataclass(frozen=True)
-class Task(ABC):
-    """Judges a model's answers against the float model's, on the same samples."""
+class Tally(NamedTuple):
+    """How two answers compare. Each part adds up over answers."""
 
-    reference: Sequence[Feed]
-    samples: Sequence[Feed]
-    given_metric: Metric | None = None
-    setup: TaskSetup = TaskSetup()
+    units: float
+    """How many of the task's unit there are in the float model's answer."""
+    agreed: float
+    loss: float
+    """Smooth, and about the square of the error, so that the losses of two layers add."""
+    weight: float
+    """What the loss is a share of."""
+    extra: Array = np.zeros(0)
 
-    @abstractmethod
-    def qualities(self, answers: Iterable[Feed]) -> tuple[OutputQuality, ...]:
-        """For each output. The answers may be to the first few samples only."""
+
+class Task(ABC, Generic[Item]):
+    """Reads a model's answers as its user would. An item is the answer to one row of a batch."""
+
+    measure: ClassVar[str]
+    unit: ClassVar[str]
+    """What the verdict rests on, in the plural."""
+    floor: ClassVar[float]
+    """The agreement in percent that keeps 99% of the labelled score, by the suite `floors`."""
+    enough: ClassVar[int] = 30
+    """With fewer units, a run warns that it cannot decide."""
+    counted: ClassVar[bool] = True
+    """Whether each unit agrees or not, so that even a perfect count leaves a doubt."""
+    small_items: ClassVar[bool] = True
+    """Whether all the float model's items may stay in memory."""
+    fixed_shapes: ClassVar[bool] = True
+
+    outputs: tuple[str, ...]
+    """Those that it reads."""
+    detail: str = ""
+    """How it reads them, where it had a choice."""
+
+    def __init__(self, setup: TaskSetup, answer: Feed, feed: Feed) -> None:
+        """Given one sample and its answer. Raises InputError if the outputs are not this task's."""
+        self.setup = setup
 
     @property
-    def rests_on_peaks(self) -> bool:
-        """Whether what matters is a few large values, as a detector's confident scores are."""
-        return False
+    def name(self) -> str:
+        return type(self).__module__.rpartition(".")[2]
 
-    def closeness_db(self, answers: Iterable[Feed]) -> float:
-        """The smooth figure by which a search ranks models. Higher is closer to the reference."""
-        found = self.qualities(answers)
-        return min(x.pooled_sqnr_db if math.isnan(x.sqnr_db) else x.sqnr_db for x in found)
+    @classmethod
+    def evidence(cls, setup: TaskSetup) -> str | None:
+        """What leaves no doubt that this is the model's task."""
+        return None
 
-    @cached_property
-    def metric(self) -> Metric | None:
-        given = self.given_metric
-        return given.review(self.reference) if given and given.review else given
+    def suggestion(self, answer: Feed, feed: Feed) -> str | None:
+        """The flags to name to a user who gave none, if the outputs look like this task's."""
+        return None
 
-    def score(self, answers: Sequence[Feed]) -> TaskScore | None:
-        if self.metric is None:
-            return None
-        scores = self._float_score, self.metric.score(answers)
-        return TaskScore(self.metric.name, *scores, len(answers), self.metric.higher_is_better)
+    @abstractmethod
+    def read(self, answer: Feed, feed: Feed) -> Sequence[Item]: ...
 
-    @cached_property
-    def _float_score(self) -> float:
-        assert self.metric is not None
-        return self.metric.score(self.reference)
+    @abstractmethod
+    def tally(self, exact: Item, found: Item) -> Tally: ...
+
+    @abstractmethod
+    def panel(self, item: Item, other: Item, feed: Feed) -> Panel:
+        """One side of a comparison in the HTML report. `feed` is that of the item's row alone."""
+
+    def tallies(self, pairs: Iterable[tuple[Item, Item]]) -> list[Tally]:
+        return [self.tally(exact, found) for exact, found in pairs]
+
+    def share(self, total: Tally) -> float:
+        """The agreement, from 0 to 1, of a tally whose count is not 0."""
+        return max(total.agreed / total.units, 0)
+
+    def expected(self, tallies: Sequence[Tally]) -> float:
+        """The agreement on further samples, which the search holds to the floor."""
+        return self.share(total_of(tallies))
+
+    def figures(self, total: Tally) -> dict[str, float]:
+        """Other measures of the agreement."""
+        return {}
+
+    def first_output(self, answer: Feed, fits: Callable[[Array], bool], expected: str) -> str:
+        """The first that fits, and of those one named `logits` before any other."""
+        names = [name for name, values in answer.items() if fits(values)]
+        if not names:
+            raise wrong_outputs(f"--task {self.name}", expected, answer)
+        return "logits" if "logits" in names else names[0]
 
 
-MakeTask: TypeAlias = Callable[[Sequence[Feed], Sequence[Feed], Metric | None], Task]
-"""From the float model's answers, their samples and a metric on those."""
+def total_of(tallies: Sequence[Tally]) -> Tally:
+    return Tally(*(np.sum(part, axis=0) for part in zip(*tallies, strict=True)))
+
+
+def wrong_outputs(flag: str, expected: str, answer: Feed, remedy: str = "") -> InputError:
+    shapes = [f"{name} ({'x'.join(map(str, y.shape)) or 'scalar'})" for name, y in answer.items()]
+    return InputError(
+        f"{flag} expects {expected}, but the model gives {', '.join(shapes[:8])}. "
+        + (remedy or "Choose the task that fits, or --task signal.")
+    )
+
+
+def row_of_batch(arrays: Feed, row: int, rows: int) -> Feed:
+    """As a batch of one. An array with no batch axis serves every row."""
+    return {
+        name: x[row : row + 1] if rows > 1 and x.shape[:1] == (rows,) else x
+        for name, x in arrays.items()
+    }

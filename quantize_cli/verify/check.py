@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -24,7 +25,9 @@ from quantize_cli.runtime.session import Optimize, RunError
 from quantize_cli.runtime.timing import speed_of, time_interleaved
 from quantize_cli.support.lazy import evenly
 from quantize_cli.support.progress import log
-from quantize_cli.tasks.task import MakeTask, Metric, Task
+from quantize_cli.tasks.choose import likely_flags
+from quantize_cli.tasks.judge import Judge
+from quantize_cli.tasks.task import Metric, Task, TaskSetup
 from quantize_cli.verify.idle_inputs import idle_input_warnings
 from quantize_cli.verify.stand_in import (
     arithmetic_for,
@@ -51,25 +54,37 @@ class Check:
     source: Source
     samples: Samples
     driver: Driver
-    make_task: MakeTask
+    setup: TaskSetup
+    task: Task[Any] | None
     format: Format
     gates: Gates
+    suggests: bool = False
+    """Whether to name the likely task, where the user named none and none was evident."""
+
+    def make_judge(
+        self, reference: Sequence[Feed], samples: Sequence[Feed], metric: Metric | None
+    ) -> Judge:
+        holds_sqnr = self.gates.min_sqnr is not None
+        return Judge(reference, samples, metric, self.setup, self.task, holds_sqnr)
+
+    def likely_flags(self) -> str:
+        return " or ".join(likely_flags(self.setup, self.judge.reference[0], self.samples.check[0]))
 
     @cached_property
-    def task(self) -> Task:
-        return self._task_on(self.samples.check, self.samples.metric)
+    def judge(self) -> Judge:
+        return self._judge_on(self.samples.check, self.samples.metric)
 
-    def _task_on(self, samples: Sequence[Feed], metric: Metric | None) -> Task:
+    def _judge_on(self, samples: Sequence[Feed], metric: Metric | None) -> Judge:
         how = reference_arithmetic(self.source.model)
         try:
             reference = kept(self.driver.answers(self.source.model, samples, how, "checking"))
         except RunError as error:
             raise unusable_sample(error) from error
-        return self.make_task(reference, samples, metric)
+        return self.make_judge(reference, samples, metric)
 
     def refuse_useless_score(self) -> None:
         """Before any work: a gate on a score that the float model itself misses means nothing."""
-        metric = self.task.metric if self.gates.max_drop is not None else None
+        metric = self.judge.metric if self.gates.max_drop is not None else None
         if metric is not None and metric.doubt is not None:
             raise InputError(f"--max-drop cannot be checked: {metric.doubt}")
 
@@ -85,7 +100,7 @@ class Check:
         return kept(self.driver.answers(model, self.samples.check, optimize, "checking"))
 
     def qualities(self, answers: Iterable[Feed]) -> tuple[OutputQuality, ...]:
-        return () if self.samples.synthetic else self.task.qualities(answers)
+        return () if self.samples.synthetic else self.judge.qualities(answers)
 
     def with_second_look(self, result: Result, model: ir.Model | Path) -> Result:
         """A few held-out samples can miss a bad tail. One among calibration's is real too."""
@@ -93,8 +108,10 @@ class Check:
         more = evenly(samples.calibration, max(_ENOUGH_SAMPLES - len(samples.check), 0))
         if not (more and samples.held_out and result.outputs) or result.pruning:
             return result
-        task = self._task_on([*samples.check, *more], None)
-        wider = task.qualities(self.driver.answers(model, task.samples, self.arithmetic))
+        if not self.judge.sqnr_steers:
+            return result
+        judge = self._judge_on([*samples.check, *more], None)
+        wider = judge.qualities(self.driver.answers(model, judge.samples, self.arithmetic))
         outputs = (
             replace(
                 own,
@@ -121,11 +138,18 @@ class Check:
 
     def result(self, answers: Sequence[Feed], size: int, speeds: Sequence[Speed]) -> Result:
         """What any model's check gives, before its layers and warnings."""
-        metric, notes = self.task.metric, stand_in_notes(self.format, self.driver.machine)
+        metric, notes = self.judge.metric, stand_in_notes(self.format, self.driver.machine)
         if speeds and speeds[0].high > _BUSY * speeds[0].low:
             notes.append(
                 "The timings varied widely, as on a busy machine. Time it again when idle."
             )
+        is_real = not self.samples.synthetic
+        if self.suggests and self.task is None and is_real and (flags := self.likely_flags()):
+            notes.append(f"Judged by SQNR. To judge the model's answers, try {flags}.")
+        if reference_arithmetic(self.source.model) == "exact":
+            notes.append("The source's own Q/DQ nodes were computed as written, and not fused.")
+        places, floor = self.samples.check_places, self.gates.min_agreement
+        agreement, exhibits = self.judge.verdict(answers, places, floor)
         return Result(
             status="ok",
             model=self.source.label,
@@ -134,7 +158,9 @@ class Check:
             size=Size(self.source.size, size),
             speed=next(iter(speeds), None),
             outputs=self.qualities(answers),
-            task=self.task.score(answers),
+            task=self.judge.score(answers),
+            agreement=agreement,
+            exhibits=exhibits,
             notes=(*([metric.note] if metric and metric.note else []), *notes),
             warnings=(f"The task score means little: {metric.doubt}",)
             if metric and metric.doubt
@@ -147,7 +173,7 @@ class Check:
             return []
         log.debug("running without graph optimization")
         plain = self.driver.answers(model, self.samples.check[:_UNOPTIMIZED_SAMPLES], "none")
-        both = map(self.task.qualities, (plain, optimized[:_UNOPTIMIZED_SAMPLES]))
+        both = map(self.judge.qualities, (plain, optimized[:_UNOPTIMIZED_SAMPLES]))
         for as_written, fused in zip(*both, strict=True):
             before, after = as_written.pooled_sqnr_db, fused.pooled_sqnr_db
             if after < min(before - _KERNEL_LOSS_DB, 30) and fused.agreement_kind != "exact":
@@ -165,9 +191,9 @@ class Check:
             decided = with_decisions(pruned.model, pruned.decisions, samples, self.driver)
             model = replaying(quantized, pruned.decisions)
             replayed = self.driver.answers(model, decided, self.arithmetic, "checking")
-            quantization = self.make_task(answers, samples, None).qualities(replayed)
+            quantization = self.make_judge(answers, samples, None).qualities(replayed)
         speedup = speeds[0].speedup if speeds else None
-        measured = self.qualities(answers), self.task.score(answers), speedup, quantization
+        measured = self.qualities(answers), self.judge.score(answers), speedup, quantization
         return Pruning(pruned.keep, pruned.layers, pruned.score, *measured, pruned.merged)
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from quantize_cli.data.sample import Samples
 from quantize_cli.errors import InputError
 from quantize_cli.recipe.options import Gates
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.result import Gate, Result
-from quantize_cli.runtime.session import Machine
+from quantize_cli.tasks import TASK_NAMES
+from quantize_cli.verify.check import Check
 from quantize_cli.verify.stand_in import is_target
 
 _NO_REAL_DATA = (
@@ -24,9 +24,23 @@ _NO_SPEED = (
 )
 
 
-def check_measurable(recipe: Recipe, samples: Samples, machine: Machine) -> None:
+def check_agreement(check: Check) -> None:
+    if check.gates.min_agreement is None or check.task is not None:
+        return
+    if check.samples.synthetic:
+        raise InputError(_NO_REAL_DATA.replace("--min-sqnr", "--min-agreement"))
+    flags = check.likely_flags() or f"--task with one of {', '.join(TASK_NAMES)}"
+    raise InputError(
+        f"{check.source.label}: --min-agreement needs a task, to read the model's answers. "
+        f"Give {flags}, or gate on --min-sqnr instead."
+    )
+
+
+def check_measurable(check: Check, recipe: Recipe) -> None:
     """Refuse, before any work, a gate or a search that will have no figure."""
     gates, target = recipe.gates, recipe.format.target
+    samples, machine = check.samples, check.driver.machine
+    check_agreement(check)
     if gates.min_sqnr is not None and samples.synthetic:
         raise InputError(_NO_REAL_DATA)
     if gates.max_drop is not None and samples.metric is None:
@@ -46,6 +60,7 @@ def apply_gates(result: Result, limits: Gates) -> Result:
         return result
     checks = (
         (limits.min_sqnr, _sqnr_gate),
+        (limits.min_agreement, _agreement_gate),
         (limits.max_drop, _drop_gate),
         (limits.min_speedup, _speed_gate),
         (limits.max_size, _size_gate),
@@ -72,6 +87,20 @@ def _sqnr_gate(result: Result, limit: float) -> Gate:
     return Gate("min-sqnr", limit, worst.sqnr_db, passed, message)
 
 
+def _agreement_gate(result: Result, limit: float) -> Gate:
+    found = result.agreement
+    assert found is not None, "a run with no task is refused before it starts"
+    if not found.count:
+        message = f"the float model gives no {found.unit} on any sample: no evidence"
+        return Gate("min-agreement", limit, found.percent, False, message)
+    passed = round(found.percent, 9) >= limit
+    message = (
+        f"{found.percent:.2f}% on {found.count:,} {found.unit}, {abs(found.percent - limit):.2f} "
+        f"points {'above' if passed else 'below'} the limit of {limit:g}%"
+    )
+    return Gate("min-agreement", limit, found.percent, passed, message)
+
+
 def _drop_gate(result: Result, limit: float) -> Gate:
     task = result.task
     if task is None:
@@ -81,7 +110,7 @@ def _drop_gate(result: Result, limit: float) -> Gate:
     passed = drop <= limit
     message = (
         f"{task.name} went from {task.float_score:.4g} to {task.quantized_score:.4g}, a drop of "
-        f"{drop:.2f}%, {abs(drop - limit):.3g} points {'under' if passed else 'over'} "
+        f"{drop:.2f}%, {abs(drop - limit):.2f} points {'under' if passed else 'over'} "
         f"the limit of {limit:g}%"
     )
     return Gate("max-drop", limit, drop, passed, message)

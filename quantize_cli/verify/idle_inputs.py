@@ -33,11 +33,11 @@ def idle_input_warnings(samples: Samples, outputs: Iterable[TensorSpec]) -> list
         return []
     name, *others = (name for name in first if name in idle)
     value = "the same" if first[name].any() else "zero" if first[name].size else "empty"
-    more = f" (and so are {len(others)} more)" if others else ""
+    more = f", as {len(others)} more {'is' if len(others) == 1 else 'are'}" if others else ""
     return [
         f"Input '{name}' is {value} in every sample{more}. If it carries a state from call to "
         "call, the figures say nothing about a stream, and the result may be far worse there. "
-        "Give samples with the states that occur in use."
+        "Give whole sequences with --state INPUT=OUTPUT, or samples with real states."
     ]
 
 

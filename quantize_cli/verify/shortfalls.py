@@ -1,8 +1,10 @@
 """Which of smaller, faster and right a result did not achieve, and a warning for each."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from quantize_cli.audit.coverage import Coverage
 from quantize_cli.plan.operators import WEIGHTED
@@ -10,25 +12,36 @@ from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.targets import Format
 from quantize_cli.recipe.options import Gates
 from quantize_cli.recipe.resolve import Recipe
-from quantize_cli.result import LayerReport, Result
+from quantize_cli.result import Agreement, LayerReport, Result
+from quantize_cli.tasks.task import Task
 
 _SMALLER, _FASTER = 1.2, 1.05
 """Less is not worth a new file, and for speed it is also within the noise between machines."""
 _ENOUGH_QUANTIZED = 0.8  # With fewer of its weights in 8 bits, a model is under 2.5x smaller.
+_INNER = re.compile("present|past|cache|attention|hidden", re.IGNORECASE)
+"""Outputs that only show a model's inner workings."""
 _BLOCKED_LAYOUT = "com.microsoft.nchwc"
 
 
 def with_shortfalls(
-    result: Result, coverage: Coverage, doubts: Sequence[str], recipe: Recipe
+    result: Result,
+    coverage: Coverage,
+    doubts: Sequence[str],
+    recipe: Recipe,
+    task: Task[Any] | None = None,
 ) -> Result:
     """`doubts` are warnings that the figures may not hold in use."""
     result = replace(result, quantized_share=coverage.share)
     if recipe.format.simulated_bits is not None:  # Such a file is for study, and promises nothing.
         return replace(result, warnings=(*result.warnings, *doubts))
+    accuracy: Iterable[str] = _accuracy(result, recipe.gates)
+    if task is not None and result.agreement is not None:
+        result = replace(result, notes=(*_undecided(result.agreement, task), *result.notes))
+        accuracy = _by_task(result, task, recipe.gates)
     promises = {
         "smaller": list(_size(result)),
         "faster": list(_speed(result, recipe)),
-        "right": [*_accuracy(result, recipe.gates), *doubts],
+        "right": [*accuracy, *doubts],
     }
     others = [*_float_weights(coverage), *_float_kernels(result.layers, recipe.format)]
     warnings = (*result.warnings, *itertools.chain(*promises.values()), *others)
@@ -57,7 +70,7 @@ def _float_weights(coverage: Coverage) -> Iterator[str]:
 
 def _speed(result: Result, recipe: Recipe) -> Iterator[str]:
     speed, precision = result.speed, recipe.format.precision
-    if speed is None or speed.speedup >= _FASTER:
+    if speed is None or round(speed.speedup, 2) >= _FASTER:
         return
     layers = [layer for layer in result.layers if WEIGHTED[layer.op_type].family != "table"]
     integer = sum(layer.integer_kernel for layer in layers)
@@ -94,9 +107,48 @@ def _accuracy(result: Result, gates: Gates) -> Iterator[str]:
     )
 
 
+def _by_task(result: Result, task: Task[Any], gates: Gates) -> Iterator[str]:
+    """The SQNR still counts where the user set it, and for outputs that the task does not read."""
+    found = result.agreement
+    assert found is not None
+    if not found.count:
+        yield (
+            f"The float model gives no {found.unit} on any sample, so there is no evidence that "
+            "the result is right. Check the preprocessing, and give samples on which it responds."
+        )
+    elif round(found.percent, 9) < found.floor and not (result.pruning and result.task):
+        doubt = f" More samples may put it as high as {found.high:.1f}%." * (
+            found.high > found.floor
+        )
+        figure = f"{found.percent:.2f}%, under {found.floor:g}%"
+        yield f"The agreement ({found.measure}) is {figure}.{doubt}"
+    if 0 < found.count < task.enough:
+        yield (
+            f"The verdict rests on too few {found.unit} to decide: {found.count}, where it needs "
+            f"{task.enough}. Give more samples, or --eval-data."
+        )
+    if gates.min_sqnr is not None:
+        yield from _accuracy(result, gates)
+        return
+    others = (x for x in result.outputs if not (x.name in task.outputs or _INNER.search(x.name)))
+    if low := next((x for x in others if x.sqnr_db < gates.floor_db), None):
+        yield (
+            f"Output '{low.name}', which --task {task.name} does not read, has {low.sqnr_db:.1f} "
+            "dB. Hold it with --min-sqnr, or leave it out with --outputs."
+        )
+
+
+def _undecided(found: Agreement, task: Task[Any]) -> Iterator[str]:
+    if found.count >= task.enough and found.low < found.floor <= found.percent:
+        yield (
+            f"These are too few samples to be sure of {found.floor:g}%: the agreement may be as "
+            f"low as {found.low:.1f}%. --eval-data takes more."
+        )
+
+
 def _float_kernels(layers: Iterable[LayerReport], fmt: Format) -> Iterator[str]:
     integer = [x for x in layers if PRECISIONS[x.precision].is_integer]
     if fmt.precision.static_bits > 8 and fmt.target.provider is None:
         yield f"On {fmt.target.name}, 16-bit activations compute in float: no faster."
     elif unfused := [x.name for x in integer if x.kernel and not x.integer_kernel]:
-        yield f"{len(unfused)} quantized layers run in float kernels, such as {unfused[0]}."
+        yield f"Float kernels run {len(unfused)} of the quantized layers, such as {unfused[0]}."

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quantize_cli.data.load import load_samples
+from quantize_cli.data.load import context_for, divided, open_pools
 from quantize_cli.numerics.tensors import TensorSpec
 from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.resolve import resolve
@@ -16,7 +16,8 @@ ROW = (spec("x", "batch", 3),)
 
 
 def load(data, inputs=ROW, *, eval_data=None, model=None, outputs=(), **options):
-    return load_samples(data, eval_data, inputs, resolve(Options(**options)).data, model, outputs)
+    context = context_for(inputs, outputs, resolve(Options(**options)).data, model)
+    return divided(open_pools(data, eval_data, context))
 
 
 def numbered(count, start=0):

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from quantize_cli.tasks import task_named
+from quantize_cli.tasks.judge import Judge
 from quantize_cli.tasks.task import Metric
 
 
 @pytest.mark.parametrize(("higher_is_better", "drop"), [(True, -10), (False, 10)])
 def test_a_score_knows_its_direction(higher_is_better, drop):
     metric = Metric("mean", lambda answers: answers[0]["y"].item(), higher_is_better)
-    task = task_named("signal")([{"y": np.array(50.0)}], [{}], metric)
+    task = Judge([{"y": np.array(50.0)}], [{}], metric)
     assert task.score([{"y": np.array(55.0)}]).drop_percent == pytest.approx(drop)

@@ -1,13 +1,12 @@
-"""The inputs of an audio model besides the sound, and the state that a streaming one carries."""
+"""The inputs of an audio model besides the sound."""
 
 import re
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from quantize_cli.data.shaping.conform import fixed_size
-from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
+from quantize_cli.numerics.tensors import Array, TensorSpec
 
 AudioRole = Literal["rate", "length", "mask", "state"]
 
@@ -36,15 +35,3 @@ def fill(spec: TensorSpec, rate: int, heard: int, padded: int) -> Array:
         return np.asarray(np.arange(padded)[None] < heard, spec.dtype)
     shape = [fixed_size(spec, axis) or 1 for axis in range(len(spec.shape or ()))]
     return np.full(shape, {"rate": rate, "length": heard}.get(str(role), 0), spec.dtype)
-
-
-def next_state(state: Feed, outputs: Sequence[Array]) -> Feed | None:
-    """Models return their state last, in the order and the shapes that they take it."""
-    unused = list(outputs)
-    found = {}
-    for name, values in reversed(state.items()):
-        alike = [i for i, out in enumerate(unused) if out.shape == values.shape]
-        if not alike:
-            return None
-        found[name] = unused.pop(alike[-1]).astype(values.dtype)
-    return found

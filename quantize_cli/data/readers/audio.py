@@ -18,22 +18,20 @@ from quantize_cli.data.preprocess.audio_inputs import (
     SPEECH_RATE,
     STREAM_FRAME_SECONDS,
     fill,
-    next_state,
     role_of,
 )
 from quantize_cli.data.preprocess.configs import CONFIG, find_config
 from quantize_cli.data.preprocess.waveforms import log_mel, resample
 from quantize_cli.data.readers import Reader
-from quantize_cli.data.sample import Context, Sample, hash_text
+from quantize_cli.data.sample import Context, Sample, UnfedInputs, hash_text
 from quantize_cli.data.shaping.conform import conform, fixed_size, show_inputs
+from quantize_cli.drivers.state import evident_states, states_by_order
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
-from quantize_cli.runtime.session import Machine, RunError, Session
 from quantize_cli.support.files import hash_file, import_extra, reading
 from quantize_cli.support.lazy import Lazy, chain
 
 CLIP_SECONDS = 30  # Whisper's window. Longer clips cost attention much memory.
-LEAD_IN_FRAMES = 32  # More settle the state further, at a model run each.
 
 
 @dataclass(frozen=True)
@@ -62,14 +60,32 @@ class _Clip:
 
 
 def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
+    _offer_states(files[0], context)
     clips = [_probe(path) for path in files]
     how = _choose_steps(clips, context)
     form = "log-mel features" if how.mel else "waveform"
     pieces = f"frames of {how.length}" if how.length else f"clips of at most {CLIP_SECONDS} s"
     scaling = ", normalized" if how.normalize else ""
     context.notes.append(f"Audio: mono {form} at {how.rate} Hz{scaling}, from {pieces}.")
-    session = _streaming_session(clips[0], how, context)
-    return chain([_samples(clip, how, context, session) for clip in clips])
+    if context.sequences:
+        return chain([_sequences(clip, how, context) for clip in clips])
+    if "state" in map(role_of, context.inputs):
+        context.warnings.append(
+            "The model's state could not be carried between frames and is zero in every sample, "
+            "which understates its range. Name its output with --state INPUT=OUTPUT."
+        )
+    return chain([_samples(clip, how, context) for clip in clips])
+
+
+def _offer_states(path: Path, context: Context) -> None:
+    """Sound fills one input. If outputs evidently feed the others, the caller makes a stream."""
+    others = [spec for spec in context.inputs if role_of(spec) is None][1:]
+    unfed = [spec for spec in context.inputs if role_of(spec) == "state" or spec in others]
+    states = evident_states(unfed, context.outputs)
+    states = states or (() if others else states_by_order(unfed, context.outputs))
+    if states and not context.sequences:
+        message = f"{path}: sound cannot fill {show_inputs(unfed)}. Give --state INPUT=OUTPUT."
+        raise UnfedInputs(message, (spec.name for spec in unfed), states)
 
 
 def _probe(path: Path) -> _Clip:
@@ -93,7 +109,7 @@ def _choose_steps(clips: Sequence[_Clip], context: Context) -> _AudioSteps:
         length = (fixed_size(sound, -1) or int(given.seconds * rate) // hop) * hop
         return _AudioSteps(sound, rate, length, given.normalize, given.mel, given.padding)
     steps = fixed_size(sound, _time_axis(sound))
-    if steps is None and "state" in roles:
+    if steps is None and ("state" in roles or context.sequences):
         steps = round(STREAM_FRAME_SECONDS * rate)
         context.warnings.append(
             f"The model streams and does not fix its frame, so {steps} steps were assumed. "
@@ -132,60 +148,51 @@ def _time_axis(sound: TensorSpec) -> int:
     return -2 if len(sound.shape or ()) == 3 and fixed_size(sound, -1) == 1 else -1
 
 
-def _streaming_session(clip: _Clip, how: _AudioSteps, context: Context) -> Session | None:
-    """The float model, if it has state that can be carried from frame to frame."""
-    if "state" not in map(role_of, context.inputs):
-        return None
-    session = None
-    if context.model_path is not None:
-        feed = _feed(_wave(clip, 0, 1, how), how, context.inputs, str(clip.path))
-        try:
-            session = Session(context.model_path, Machine())
-            carried = _advance(session, feed, context.inputs)
-        except RunError:
-            carried = None
-        session = session if carried else None
-    if session is None:
-        context.warnings.append(
-            "The model's state could not be carried between frames and is zero in every sample, "
-            "which understates its range. For real state use --data FILE.py:function."
-        )
-    return session
-
-
-def _advance(session: Session, feed: Feed, inputs: Sequence[TensorSpec]) -> Feed | None:
-    state = {spec.name: feed[spec.name] for spec in inputs if role_of(spec) == "state"}
-    return next_state(state, list(session.run(feed).values()))
-
-
-def _samples(
-    clip: _Clip, how: _AudioSteps, context: Context, session: Session | None
-) -> Sequence[Sample]:
-    longest = -(-(how.length or CLIP_SECONDS * how.rate) * clip.rate // how.rate)
-    count = -(-clip.frames // longest)
-    span = longest if how.length else -(-clip.frames // count)
+def _samples(clip: _Clip, how: _AudioSteps, context: Context) -> Sequence[Sample]:
     short = -(-clip.frames * how.rate // clip.rate) < (how.length or 0)
     padding = [how.padding] if short and how.padding != SoundPadding() else []
-    content: Callable[[], str] = cache(partial(hash_file, clip.path))
+    feed = partial(_feed, how=how, inputs=context.inputs)
+    return _pieces(clip, how, how.length, feed, (context.inputs, True, *padding))
 
-    def feed(index: int, where: str) -> Feed:
-        # The last piece ends with the clip, rather than in padding.
-        start = max(0, min(index * span, clip.frames - span))
-        lead_in = min(start // span, LEAD_IN_FRAMES) if session else 0
-        wave = _wave(clip, start - lead_in * span, start + span, how)
-        *earlier, last = np.array_split(wave, lead_in + 1)
-        state: Feed = {}
-        for frame in earlier:
-            assert session is not None
-            step = _feed(frame, how, context.inputs, where) | state
-            state = _advance(session, step, context.inputs) or {}
-        return _feed(last, how, context.inputs, where) | state
+
+def _sequences(clip: _Clip, how: _AudioSteps, context: Context) -> Sequence[Sample]:
+    def feed(wave: Array, where: str) -> Feed:
+        frames = np.split(wave, range(how.length or len(wave), len(wave), how.length or 1))
+        steps = [_feed(frame, how, context.inputs, where) for frame in frames]
+        return {name: np.stack([step[name] for step in steps]) for name in steps[0]}
+
+    return _pieces(clip, how, None, feed, (context.inputs, "sequence", how.padding))
+
+
+def _pieces(
+    clip: _Clip,
+    how: _AudioSteps,
+    length: int | None,
+    feed: Callable[..., Feed],
+    key: tuple[object, ...],
+) -> Sequence[Sample]:
+    """Of `length` steps, or else as few equal ones as will do. `key` goes into their ids."""
+    longest = -(-(length or CLIP_SECONDS * how.rate) * clip.rate // how.rate)
+    count = -(-clip.frames // longest)
+    span = longest if length else -(-clip.frames // count)
+    content: Callable[[], str] = cache(partial(hash_file, clip.path))
 
     def sample(index: int) -> Sample:
         where = f"{clip.path}" + (f", at {index * span / clip.rate:.2f} s" if count > 1 else "")
-        made = index, how, context.inputs, session is None, *padding
+        # The last piece ends with the clip, rather than in padding.
+        start = max(0, min(index * span, clip.frames - span))
+
+        def excerpt(path: Path) -> Array:
+            other = _probe(path)
+            first, last = (step * other.rate // clip.rate for step in (start, start + span))
+            return _wave(other, first, last, how)
+
         return Sample(
-            where, lambda: feed(index, where), lambda: hash_text(content(), made), clip.path
+            where,
+            lambda: feed(_wave(clip, start, start + span, how), where=where),
+            lambda: hash_text(content(), (index, how, *key)),
+            clip.path,
+            excerpt=excerpt,
         )
 
     return Lazy(count, sample)

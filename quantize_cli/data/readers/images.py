@@ -61,9 +61,15 @@ def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
             whitened = ["on white"] if steps.on_white and _is_transparent(image) else []
             return hash_text(hash_file(path), steps, layout, spec.name, spec.dtype.str, *whitened)
 
+    def landing(path: Path) -> Landing:
+        image = _decode(path, steps)
+        return land((image.height, image.width), steps)
+
     def sample(index: int) -> Sample:
         path = files[index]
-        return Sample(str(path), lambda: feed(path), lambda: digest(path), file=path)
+        return Sample(
+            str(path), lambda: feed(path), lambda: digest(path), path, landing=lambda: landing(path)
+        )
 
     return Lazy(len(files), sample)
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from quantize_cli.data.formats.passages import Passage, read_passages
 from quantize_cli.data.preprocess.token_inputs import fill, role_of, token_roles
 from quantize_cli.data.preprocess.tokenizer import Tokenizer
 from quantize_cli.data.readers import Reader
-from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.sample import Context, Sample, hash_text
 from quantize_cli.data.selection import HOLD_OUT_FROM
 from quantize_cli.data.shaping.conform import conform, fixed_batch, fixed_size, show_inputs
 from quantize_cli.errors import InputError
@@ -46,7 +47,8 @@ def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
             return windows
     padding = "padded or cut to" if encoder.pads else "unpadded, at most"
     context.notes.append(f"Text: one sample a row, {padding} {encoder.length} tokens.")
-    return chain([_rows(path, passages[path], encoder) for path in files])
+    split = context.splits_pairs
+    return chain([_rows(path, passages[path], encoder, split) for path in files])
 
 
 class _Encoder:
@@ -135,13 +137,21 @@ def _is_causal(context: Context, *, closes_text: bool) -> bool:
     return not closes_text and not per_text
 
 
-def _rows(path: Path, passages: Sequence[Passage], encoder: _Encoder) -> Sequence[Sample]:
-    def sample(index: int) -> Sample:
-        line, texts, cells = passages[index]
-        where = f"{path}, line {line}"
-        return Sample(where, lambda: encoder.encode(texts, where), file=path, cells=cells)
+def _rows(
+    path: Path, passages: Sequence[Passage], encoder: _Encoder, splits_pairs: bool
+) -> Sequence[Sample]:
+    each = len(passages[0].texts) if passages and splits_pairs else 1
 
-    return Lazy(len(passages), sample)
+    def sample(index: int) -> Sample:
+        line, texts, cells = passages[index // each]
+        where = f"{path}, line {line}"
+        if each == 1:
+            return Sample(where, lambda: encoder.encode(texts, where), file=path, cells=cells)
+        # Both texts have the row's identity, so that no division of the samples parts them.
+        own, identity = [texts[index % each]], partial(hash_text, texts, encoder.length)
+        return Sample(where, lambda: encoder.encode(own, where), identity, path, cells)
+
+    return Lazy(each * len(passages), sample)
 
 
 def _windows(

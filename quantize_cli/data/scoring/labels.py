@@ -34,13 +34,11 @@ class Labels:
     from_folders: bool = False
 
 
-def find_labels(pool: Pool, context: Context) -> Labels | None:
-    """Those that --labels names, or else those that the data holds."""
+def find_labels(pool: Pool, context: Context, columns: Sequence[str] = _LABELS) -> Labels | None:
+    """Those that --labels names, or else those that the data holds. `columns` may hold them."""
     path = context.options.labels
     if path is None:
         return _from_cells(pool) or _from_folders(pool, pool.folders)
-    if not os.path.exists(path):
-        raise InputError(f"--labels {path}: no such file or folder. Check the path.")
     if path.is_dir():
         found = _from_folders(pool, [path])
         if found is None:
@@ -56,10 +54,12 @@ def find_labels(pool: Pool, context: Context) -> Labels | None:
         return _by_position([str(value) for value in values.ravel().tolist()], pool, path)
     is_the_data = any(source.resolve() == path.resolve() for source in pool.files)
     own = _from_cells(pool) if is_the_data else None
-    return own or _from_table(read_table(path, context, (*_LABELS, *_FILES)), pool, context)
+    return own or _from_table(
+        read_table(path, context, (*columns, *_FILES)), columns, pool, context
+    )
 
 
-def _members(pool: Pool) -> Iterator[Sample]:
+def members_of(pool: Pool) -> Iterator[Sample]:
     return (member for sample in pool.samples for member in sample.parts or [sample])
 
 
@@ -75,7 +75,7 @@ def _from_cells(pool: Pool) -> Labels | None:
     if column is None:
         return None
     labels = []
-    for member in _members(pool):
+    for member in members_of(pool):
         labels.append((member.cells or {}).get(column, ""))
         _require(labels[-1], member.where)
     return Labels(f"column {column} of {pool.origin}", _grouped(labels, pool))
@@ -89,7 +89,7 @@ def _require(label: str, where: str) -> None:
 def _from_folders(pool: Pool, roots: Sequence[Path]) -> Labels | None:
     tops = [Path(os.path.abspath(root)) for root in roots]
     labels = []
-    for member in _members(pool):
+    for member in members_of(pool):
         if member.file is None:
             return None
         folder = Path(os.path.abspath(member.file)).parent
@@ -103,7 +103,7 @@ def _from_folders(pool: Pool, roots: Sequence[Path]) -> Labels | None:
 
 
 def _by_position(labels: Sequence[str], pool: Pool, path: Path) -> Labels:
-    rows = sum(member.rows for member in _members(pool))
+    rows = sum(member.rows for member in members_of(pool))
     if len(labels) != rows:
         raise InputError(
             f"{path}: has {len(labels)} labels for the {rows} evaluation samples in "
@@ -112,9 +112,9 @@ def _by_position(labels: Sequence[str], pool: Pool, path: Path) -> Labels:
     return Labels(str(path), _grouped(labels, pool))
 
 
-def _from_table(table: Table, pool: Pool, context: Context) -> Labels:
+def _from_table(table: Table, columns: Sequence[str], pool: Pool, context: Context) -> Labels:
     table = _split_at_spaces(table)
-    label, key = _label_columns(table)
+    label, key = _label_columns(table, columns)
     for row in table.rows:
         _require(row.cells[label], f"{table.path}, line {row.line}")
     first, last = pool.samples[0], pool.samples[-1]
@@ -141,7 +141,7 @@ def _by_cell(table: Table, key: int, label: int, pool: Pool) -> Labels:
     for row in table.rows:
         known[row.cells[key]].add(row.cells[label])
     labels: list[str] = []
-    for member in _members(pool):
+    for member in members_of(pool):
         found = known[(member.cells or {}).get(column, "")]
         if len(found) != 1:
             raise InputError(
@@ -161,9 +161,9 @@ def _split_at_spaces(table: Table) -> Table:
     return Table(table.path, None, rows) if listed else table
 
 
-def _label_columns(table: Table) -> tuple[int, int | None]:
+def _label_columns(table: Table, columns: Sequence[str]) -> tuple[int, int | None]:
     """The column of labels, and the one that says whose they are."""
-    label, key = table.find(_LABELS), table.find((*_FILES, *INDEX_COLUMNS[::-1]))
+    label, key = table.find(columns), table.find((*_FILES, *INDEX_COLUMNS[::-1]))
     if table.width == 2 or (table.width == 1 and key is None):
         label = table.width - 1 - (key == 1) if label is None else label
         return label, 1 - label if table.width == 2 else None
@@ -178,11 +178,11 @@ def _label_columns(table: Table) -> tuple[int, int | None]:
 def _by_file(table: Table, key: int, label: int, pool: Pool, context: Context) -> Labels:
     by_name: dict[str, list[tuple[PurePosixPath, str]]] = defaultdict(list)
     for row in table.rows:
-        listed = _comparable(row.cells[key])
+        listed = comparable(row.cells[key])
         by_name[listed.name].append((listed, row.cells[label]))
     owners: dict[PurePosixPath, Path | None] = {}
     labels = []
-    for member in _members(pool):
+    for member in members_of(pool):
         listed, value = _look_up(member, by_name, table.path)
         if owners.setdefault(listed, member.file) != member.file:
             raise InputError(
@@ -195,7 +195,7 @@ def _by_file(table: Table, key: int, label: int, pool: Pool, context: Context) -
     return Labels(str(table.path), _grouped(labels, pool))
 
 
-def _comparable(path: str) -> PurePosixPath:
+def comparable(path: str) -> PurePosixPath:
     """Windows has its own separator, and macOS its own way to store accents."""
     return PurePosixPath(unicodedata.normalize("NFC", path).replace("\\", "/"))
 
@@ -204,7 +204,7 @@ def _look_up(
     sample: Sample, by_name: dict[str, list[tuple[PurePosixPath, str]]], path: Path
 ) -> tuple[PurePosixPath, str]:
     """Of the rows with this file's name, the one that shares most of its folders."""
-    file = _comparable(os.path.abspath(sample.file or ""))
+    file = comparable(os.path.abspath(sample.file or ""))
     rows = by_name.get(file.name) or by_name.get(file.stem)
     if not rows:
         raise InputError(f"{path}: has no label for {sample.where}. Add a row, or remove the file.")

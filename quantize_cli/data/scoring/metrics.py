@@ -1,9 +1,9 @@
-"""The task score: top-1 from labels, or the user's own function."""
+"""The scores that any model can have: top-1 from labels, or the user's own function."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -12,15 +12,13 @@ from quantize_cli.data.formats.user_code import load_function, running
 from quantize_cli.data.sample import Context, feeds_of
 from quantize_cli.data.scoring.labels import Labels, find_labels
 from quantize_cli.data.scoring.review import review_labels
+from quantize_cli.data.scoring.truth import MetricFor
 from quantize_cli.data.selection import Pick
 from quantize_cli.data.shaping.conform import show_inputs
 from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.tasks.task import Metric
-
-MetricFor: TypeAlias = Callable[[Sequence[Pick]], Metric]
-"""Gives the metric over a chosen part of the evaluation samples."""
 
 
 def choose_metric(pool: Pool, context: Context) -> MetricFor | None:
@@ -90,7 +88,10 @@ def _typed(texts: set[str]) -> Mapping[str, int | float | str]:
 
 
 def _top1(labels: Labels, context: Context) -> MetricFor:
-    shapes = [spec.shape for spec in context.outputs if spec.dtype.kind == "f"]
+    # A map of scores, as from scikit-learn's ZipMap, has no declared shape.
+    shapes = [
+        spec.shape for spec in context.outputs if spec.dtype.kind == "f" or spec.shape is None
+    ]
     if context.outputs and not any(shape is None or _is_class_scores(shape) for shape in shapes):
         raise InputError(
             f"{labels.origin}: top-1 needs an output with a score for each class, but the model "

@@ -38,7 +38,7 @@ def side_by_side(columns: Mapping[str, Sequence[Sample]]) -> Sequence[Sample]:
 def fill_batches(samples: Sequence[Sample], context: Context) -> Sequence[Sample]:
     """Where the model takes exactly N rows and the samples are single rows, join them by N."""
     fixed = [spec for spec in context.inputs if fixed_batch(spec) > 1]
-    if not fixed:
+    if not fixed or context.sequences:
         return samples
     first = samples[0].read()
     short = [spec for spec in fixed if not fits(first[spec.name].shape, spec)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from quantize_cli.data.formats.npy import StoredArray
-from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.sample import Context, Sample, UnfedInputs
 from quantize_cli.data.shaping.conform import (
     Shape,
     conform,
@@ -15,6 +15,7 @@ from quantize_cli.data.shaping.conform import (
     shape_error,
     show_inputs,
 )
+from quantize_cli.data.shaping.sequences import sequence
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
 from quantize_cli.support.lazy import Lazy
@@ -37,6 +38,8 @@ def split(
     if options.preprocess or options.mean or options.std or options.pixel_range:
         context.notes.append("Arrays are fed as they are: preprocessing options do not apply.")
     named = _by_input(arrays, context, where)
+    if context.sequences:
+        return [Sample(where, lambda: sequence(named, context.inputs, where), file=file)]
     shapes = {name: array.shape for name, array in named.items()}
     stacked = _stacked_inputs(shapes, context.inputs, where, alone)
     count = shapes[stacked[0]][0] if stacked else 1
@@ -61,18 +64,22 @@ def _by_input(arrays: Arrays, context: Context, where: str) -> Arrays:
     if list(arrays) == [UNNAMED] and UNNAMED not in names:
         if len(names) == 1:
             return {names[0]: arrays[UNNAMED]}
-        raise InputError(
+        raise UnfedInputs(
             f"{where}: is one unnamed array, but the model takes {show_inputs(context.inputs)}. "
-            "Name each array, as np.savez(path, **feed) does, or give --data INPUT=PATH for each."
+            "Name each array, as np.savez(path, **feed) does, or give --data INPUT=PATH for each.",
+            names[1:],
         )
     if missing := [name for name in names if name not in arrays]:
-        raise InputError(
+        raise UnfedInputs(
             f"{where}: has no array for input {missing[0]}; it has "
             f"{', '.join(list(arrays)[:8]) or 'none'}. "
-            f"Name the arrays after the inputs: {show_inputs(context.inputs)}."
+            f"Name the arrays after the inputs: {show_inputs(context.inputs)}. "
+            "For a stream's state, give --state INPUT=OUTPUT.",
+            missing,
         )
     if extra := [name for name in arrays if name not in names]:
-        context.notes.append(f"Arrays that are not inputs were not used: {', '.join(extra[:8])}.")
+        kind = "that are states, or not inputs," if context.sequences else "that are not inputs"
+        context.notes.append(f"Arrays {kind} were not used: {', '.join(extra[:8])}.")
     return {name: arrays[name] for name in names}
 
 

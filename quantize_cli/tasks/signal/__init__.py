@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from quantize_cli.tasks.signal.evidence import without_evidence
 from quantize_cli.tasks.signal.rows import RowGroup, matched, row_groups
 from quantize_cli.tasks.signal.tails import row_powers
 from quantize_cli.tasks.signal.views import CONFIDENT, Survey, Views
-from quantize_cli.tasks.task import Task
+from quantize_cli.tasks.task import TaskSetup
 
 _ALL = "all values"
 _DISPROOF_DB = 20.0  # An output that cannot show a success can still show a failure.
@@ -43,7 +43,12 @@ class _Inputs(NamedTuple):
         return self.power if has_batch else self.power.mean(keepdims=True)
 
 
-class Signal(Task):
+@dataclass(frozen=True)
+class Signal:
+    reference: Sequence[Feed]
+    samples: Sequence[Feed]
+    setup: TaskSetup = field(default_factory=TaskSetup)
+
     @cached_property
     def _inputs(self) -> list[_Inputs]:
         return [_inputs_of(sample) for sample in self.samples]
@@ -68,7 +73,8 @@ class Signal(Task):
         return {
             name: replace(
                 survey.views(
-                    may_hold_classes=not any(name in x.names for x in self._groups if not x.axis)
+                    may_hold_classes=not any(name in x.names for x in self._groups if not x.axis),
+                    may_hold_scores=not self.setup.streams,
                 ),
                 quantity=name in quantities,
                 no_evidence=empty.get(name),
@@ -78,10 +84,11 @@ class Signal(Task):
 
     @property
     def rests_on_peaks(self) -> bool:
+        """Whether what matters is a few large values, as a detector's confident scores are."""
         return any(views.scores is not None for views in self._views.values())
 
     def qualities(self, answers: Iterable[Feed]) -> tuple[OutputQuality, ...]:
-        tallies = {name: _Tally(views) for name, views in self._views.items()}
+        tallies = {name: _OutputTally(views) for name, views in self._views.items()}
         for answer, wanted, inputs in zip(answers, self.reference, self._inputs, strict=False):
             both = matched(wanted, answer, self._groups)
             for name, tally in tallies.items():
@@ -89,11 +96,12 @@ class Signal(Task):
                 tally.add(exact, found, len(inputs.rows(exact)))
         return tuple(tally.quality(name) for name, tally in tallies.items())
 
+    def closeness_db(self, answers: Iterable[Feed]) -> float:
+        found = self.qualities(answers)
+        return min(x.pooled_sqnr_db if math.isnan(x.sqnr_db) else x.sqnr_db for x in found)
 
-TASK = Signal
 
-
-class _Tally:
+class _OutputTally:
     def __init__(self, views: Views) -> None:
         self._views = views
         self._powers: defaultdict[str, Array] = defaultdict(lambda: np.zeros(2))
@@ -139,6 +147,8 @@ class _Tally:
         if views.centred:
             centred = (x - x.mean(axis=-1, keepdims=True) for x in (exact, error))
             self._powers["centred logits"] += tuple(map(_power, centred))
+        if views.offsets is not None:
+            self._powers["values about their mean"] += _power(exact - views.offsets), _power(error)
         for part in views.small:
             self._powers[part.label] += _power(part.of(exact)), _power(part.of(error))
         if views.scores is not None:

@@ -29,7 +29,10 @@ _GAP = 6.0
 """Channels whose sizes differ by this factor, with none between, are different quantities."""
 _HIDING_OFFSET = 10.0
 """A classifier's logits are centred if their mean is this many times their spread, or more."""
-_FEATURES = re.compile("embed|hidden|feature|pool|state|present|past|cache", re.IGNORECASE)
+_DWARFING, _FLOAT_NOISE = 100.0, 1e-6
+"""A predicted number's mean over its spread. Then 20 dB is an error of ten times that spread."""
+_MOST_TARGETS = 8  # More columns are classes or features.
+FEATURES = re.compile("embed|hidden|feature|pool|state|present|past|cache", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Views:
     scores: Channels | None = None
     """Channels of a detector's scores: from 0 to 1, and mostly low."""
     tails: tuple[Tail, ...] = ()
+    offsets: Array | None = None
+    """The mean of each column, where one is a large constant that would flatter the SQNR."""
     quantity: bool = False
     """Whether a value can be near another, as a label cannot."""
     no_evidence: str | None = None
@@ -133,7 +138,7 @@ class Survey:
     def _is_batched(self) -> bool:
         return any(len(power) > 1 for power, _ in self._rows)
 
-    def views(self, may_hold_classes: bool) -> Views:
+    def views(self, may_hold_classes: bool, may_hold_scores: bool) -> Views:
         every = {axis: self._axes[axis] for axis in self._steady_axes() if axis in self._axes}
         tails = tuple(filter(None, self._tails(every)))
         shape = min(self.shapes, default=())
@@ -145,11 +150,22 @@ class Survey:
         classes = may_hold_classes and self._holds_classes(shape)
         classes = classes and not any(channels.axis == -1 for channels in small)
         scores = None
-        if len(shape) > 2 and axes and not classes:
+        if may_hold_scores and len(shape) > 2 and axes and not classes:
             axis = min(axes, key=lambda axis: shape[axis])
             scores = _score_channels(axis, axes[axis])
         hidden = len(shape) == 3 or self.offset > _HIDING_OFFSET**2 * self.spread
-        return Views(classes, classes and hidden and self.low < 0, small, scores, tails)
+        offsets = self._offsets(shape, every)
+        classes = classes and offsets is None
+        return Views(classes, classes and hidden and self.low < 0, small, scores, tails, offsets)
+
+    def _offsets(self, shape: tuple[int, ...], axes: Mapping[int, _Axis]) -> Array | None:
+        is_table = len(shape) == 2 and shape[-1] <= _MOST_TARGETS and len(self._table) >= 4
+        if not is_table or -1 not in axes or (self.low >= 0 and self.high <= 1.001):
+            return None
+        table = np.array(self._table, np.float64)
+        means, spreads = table.mean(axis=0), table.std(axis=0)
+        dwarfed = (np.abs(means) > _DWARFING * spreads) & (spreads > _FLOAT_NOISE * np.abs(means))
+        return means if dwarfed.any() else None
 
     def _tails(self, axes: Mapping[int, _Axis]) -> Iterator[Tail | None]:
         # A probability has a scale of its own: a small one is a confident "no", and not quiet.
@@ -161,11 +177,11 @@ class Survey:
             peaks, variation = np.maximum(x.high, -x.low), x.power - np.square(x.total) / x.count
             if axis == -1 and len(self._table) > 3:
                 variation = own_variation(np.array(self._table))
-            for rule in FEATURE_RULES if _FEATURES.search(self.name) else VALUE_RULES:
+            for rule in FEATURE_RULES if FEATURES.search(self.name) else VALUE_RULES:
                 yield small_channels(axis, x.power, variation, peaks, x.count, rule)
 
     def _holds_classes(self, shape: tuple[int, ...]) -> bool:
-        if shape[-1] < 2 or -1 not in self._steady_axes() or _FEATURES.search(self.name):
+        if shape[-1] < 2 or -1 not in self._steady_axes() or FEATURES.search(self.name):
             return False
         vocabulary = shape[-1] > 4 * _MOST_CHANNELS and self.low < 0 and shape[1] != 1
         return len(shape) == 2 or (len(shape) == 3 and (vocabulary or "logit" in self.name.lower()))

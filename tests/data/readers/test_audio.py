@@ -6,6 +6,10 @@ import pytest
 import soundfile
 
 from quantize_cli.errors import InputError
+from quantize_cli.recipe.options import Options
+from quantize_cli.recipe.resolve import resolve
+from quantize_cli.runtime.session import Machine
+from quantize_cli.stages.load import load_model, workload_for
 from tests.data.support import load, said, spec, write
 
 WAVE = (spec("input_values", "batch", "steps"),)
@@ -56,7 +60,9 @@ def test_a_streaming_model_gets_the_state_that_it_would_reach(tmp_path):
         }""")
     onnx.save(summing, tmp_path / "model.onnx")
     soundfile.write(tmp_path / "a.wav", np.full(400, 0.5), 16000)
-    feeds = load(tmp_path, STREAM, model=tmp_path / "model.onnx").calibration
+    source = load_model(tmp_path / "model.onnx")
+    work = workload_for(source, tmp_path, None, resolve(Options()), Machine())
+    feeds = work.driver.calls(source.model, work.samples.calibration)
     assert [feed["state"].item() for feed in feeds] == [0, 0.5, 1, 1.5]
     assert feeds[0]["sr"] == 16000
 

@@ -16,7 +16,7 @@ RNG = np.random.default_rng(0)
 
 
 def judged(exact, found, feeds=None, name="y", **setup):
-    task = Signal([{name: y} for y in exact], feeds or [{}] * len(exact), None, TaskSetup(**setup))
+    task = Signal([{name: y} for y in exact], feeds or [{}] * len(exact), TaskSetup(**setup))
     (quality,) = task.qualities({name: y} for y in found)
     return quality
 
@@ -109,7 +109,7 @@ def test_selected_rows_are_matched_together_before_they_are_judged(batched):
         )
 
     exact = [(100 * noise(n, 4), RNG.integers(0, 3, n)) for n in (5, 9, 0, 3)]
-    task = partial(Signal, [answer(*rows) for rows in exact], [{}] * 4, None)
+    task = partial(Signal, [answer(*rows) for rows in exact], [{}] * 4)
     matching = task(TaskSetup(selected=frozenset(("boxes", "classes"))))
     swapped = [answer(1.01 * boxes[::-1], classes[::-1]) for boxes, classes in exact]
     relabelled = [answer(boxes, classes[::-1]) for boxes, classes in exact]

@@ -1,0 +1,92 @@
+"""What the labels of every task have in common."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+from quantize_cli.data.preprocess.geometry import Landing
+from quantize_cli.data.sample import Sample
+from quantize_cli.data.scoring.labels import comparable, members_of
+from quantize_cli.data.selection import Pick
+from quantize_cli.data.sources import Pool
+from quantize_cli.errors import InputError
+from quantize_cli.numerics.tensors import Feed
+from quantize_cli.support.files import list_files
+from quantize_cli.tasks.drawing import frame_of
+from quantize_cli.tasks.task import Metric, Task
+
+Entry = TypeVar("Entry")
+MetricFor: TypeAlias = Callable[[Sequence[Pick]], Metric]
+"""Gives the metric over a chosen part of the evaluation samples."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    metric_for: MetricFor
+    labelled: bool = True
+    """Whether every evaluation sample is scored, and not only `--samples` of them."""
+    queries: Sequence[Sample] = ()
+    """Samples that came with the labels. Their indices follow those of the evaluation samples."""
+
+
+def members(picks: Sequence[Pick]) -> list[Sample]:
+    return [member for pick in picks for member in pick.sample.parts or [pick.sample]]
+
+
+def items(task: Task[Entry], answers: Sequence[Feed], picks: Sequence[Pick]) -> Iterator[Entry]:
+    """What the task reads for each of `members`. A last batch may be filled with repeats."""
+    for answer, pick in zip(answers, picks, strict=True):
+        yield from task.read(answer, pick.sample.read())[: len(pick.sample.parts) or 1]
+
+
+def by_file(
+    entries: Sequence[tuple[str, Entry]], pool: Pool, labels: Path, expected: str
+) -> dict[Path | None, Entry]:
+    """For each sample's file, the entry of that name with any suffix. Refuses if none has one."""
+    by_stem: dict[str, list[tuple[Sequence[str], Entry]]] = defaultdict(list)
+    for name, entry in entries:
+        by_stem[comparable(name).stem].append((comparable(name).parts[-2::-1], entry))
+    found: dict[Path | None, Entry] = {}
+    for file in {member.file for member in members_of(pool) if member.file}:
+        own = comparable(str(file.absolute()))
+        if rivals := by_stem.get(own.stem):
+            shared = [len(set(folders) & set(own.parts)) for folders, _ in rivals]
+            if shared.count(max(shared)) > 1:
+                raise InputError(f"--labels {labels}: has several entries for {file}. Keep one.")
+            found[file] = rivals[shared.index(max(shared))][1]
+    if not found:
+        such = f", such as {entries[0][0]}," if entries else ""
+        raise InputError(
+            f"--labels {labels}: none of its {len(entries)} entries{such} is for an evaluation "
+            f"sample, such as {pool.samples[0].where}. Expected {expected}."
+        )
+    return found
+
+
+def landing_of(sample: Sample, picture: tuple[int, int] | None = None) -> Landing:
+    """An array is taken to be the whole picture, stretched."""
+    if sample.landing is not None:
+        return sample.landing()
+    frame = frame_of(sample.read())
+    if frame is None:
+        raise InputError(f"{sample.where}: is not a picture, so the labels cannot be laid on it.")
+    return Landing(picture or frame, frame, frame)
+
+
+def files_in(folder: Path, suffixes: Sequence[str], expected: str) -> list[tuple[str, Path]]:
+    if not folder.is_dir():
+        raise InputError(f"--labels {folder}: is not a folder. Expected {expected}.")
+    files = (path for path in list_files(folder) if path.suffix.lower() in suffixes)
+    return [(str(path.relative_to(folder)), path) for path in files]
+
+
+def every_file(
+    folder: Path, suffixes: Sequence[str], pool: Pool, expected: str
+) -> dict[Path | None, Path]:
+    """A file in the folder for each sample's file."""
+    found = by_file(files_in(folder, suffixes, expected), pool, folder, expected)
+    if lone := next((x for x in members_of(pool) if x.file not in found), None):
+        raise InputError(f"--labels {folder}: has no file for {lone.where}. Add one, or remove it.")
+    return found

@@ -1,0 +1,47 @@
+"""Which task judges a model: the one named, or one for which there is hard evidence."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from quantize_cli.errors import InputError
+from quantize_cli.numerics.tensors import Feed
+from quantize_cli.tasks import TASK_NAMES, task_named
+from quantize_cli.tasks.boxes.decoders import layout_flags
+from quantize_cli.tasks.task import Task, TaskSetup
+
+
+@dataclass(frozen=True)
+class TaskChoice:
+    name: str = "signal"
+    evidence: str | None = None
+    """Where the user did not name it."""
+
+    def bound(self, setup: TaskSetup, answer: Feed, feed: Feed) -> tuple[Task[Any] | None, str]:
+        """The task, set up for the outputs of one sample, and what to tell the user of it."""
+        try:
+            task = task_named(self.name)(setup, answer, feed)
+        except InputError as error:
+            if self.evidence is None:
+                raise
+            return None, f"Judged by SQNR, although {self.evidence}: {error}"
+        because = f", because {self.evidence}" if self.evidence else ""
+        reads = " ".join(filter(None, (", ".join(task.outputs), task.detail)))
+        return task, f"Judged as --task {self.name}{because}. It reads {reads}."
+
+
+def choose_task(asked: str, setup: TaskSetup) -> TaskChoice:
+    if asked != "auto":
+        return TaskChoice(asked)
+    for name in TASK_NAMES:
+        if evidence := task_named(name).evidence(setup):
+            return TaskChoice(name, evidence)
+    return TaskChoice()
+
+
+def likely_flags(setup: TaskSetup, answer: Feed, feed: Feed) -> list[str]:
+    flags = []
+    for name in TASK_NAMES:
+        with contextlib.suppress(InputError):
+            flags.append(task_named(name)(setup, answer, feed).suggestion(answer, feed))
+    return [flag for flag in flags if flag] or list(layout_flags(answer, feed))

@@ -1,0 +1,1 @@
+"""The tasks, one a file. A file's name is its value of `--task`."""

@@ -1,0 +1,96 @@
+"""Classes for a sample, or for each of its tokens or frames."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantize_cli.numerics.tensors import Array, Feed
+from quantize_cli.result import Panel
+from quantize_cli.tasks import decisions, drawing
+from quantize_cli.tasks.intervals import wilson
+from quantize_cli.tasks.signal.views import FEATURES
+from quantize_cli.tasks.task import Tally, Task, TaskSetup, total_of
+
+_LEAST = 1e-9  # Keeps the logarithm of a probability that was rounded to 0 finite.
+_SMALL_LEAD = 1.5  # In logits. A wider band holds more samples, and is less evenly filled.
+_SHOWN = 3
+
+
+class Classify(Task[Array]):
+    """An item holds probabilities, as [decisions, classes]."""
+
+    measure = "same top class"
+    unit = "decisions"
+    floor = 97.5
+
+    def __init__(self, setup: TaskSetup, answer: Feed, feed: Feed) -> None:
+        super().__init__(setup, answer, feed)
+        expected = "scores as batch x classes, or as batch x tokens x classes"
+        self.outputs = (self.first_output(answer, _holds_scores, expected),)
+        self._already = decisions.are_probabilities(_by_row(answer[self.outputs[0]]))
+
+    @classmethod
+    def evidence(cls, setup: TaskSetup) -> str | None:
+        # With one label such a model predicts a number, and with this type several classes at once.
+        kind = setup.config.get("problem_type") or "single_label_classification"
+        if kind != "single_label_classification" or len(decisions.class_names(setup)) == 1:
+            return None
+        return setup.architecture("Classification") or setup.ultralytics("classify")
+
+    def suggestion(self, answer: Feed, feed: Feed) -> str | None:
+        _, tokens, classes = _by_row(answer[self.outputs[0]]).shape
+        likely = tokens == 1 and classes > 1 and not FEATURES.search(self.outputs[0])
+        return "--task classify" if likely else None
+
+    def read(self, answer: Feed, feed: Feed) -> Sequence[Array]:
+        scores = decisions.probabilities(_by_row(answer[self.outputs[0]]), self._already)
+        return decisions.real_rows(scores, feed)
+
+    def tally(self, exact: Array, found: Array) -> Tally:
+        tally = decisions.same_decisions(exact, found)
+        best = np.argsort(exact, axis=1)[:, -2:]
+        before, after = (
+            np.diff(np.log(np.take_along_axis(x, best, 1).clip(_LEAST))) for x in (exact, found)
+        )
+        return tally._replace(extra=np.array([before.min(), np.square(after - before).mean()]))
+
+    def expected(self, tallies: Sequence[Tally]) -> float:
+        """Too few samples change class to count, so this asks how many leads the noise would pass.
+
+        Small leads are taken to be evenly spread. A count that plainly disagrees is believed.
+        """
+        total = total_of(tallies)
+        noise, counted = math.sqrt(total.extra[1] / len(tallies)), self.share(total)
+        if total.units != len(tallies) or not noise > 0:
+            return counted
+        band = max(_SMALL_LEAD, 2 * noise)
+        density = sum(tally.extra[0] < band for tally in tallies) / total.units / band
+        likely = float(1 - density * noise / math.sqrt(2 * math.pi))
+        is_belied = noise > _SMALL_LEAD or likely > wilson(counted, total.units)[1]
+        return min(likely, counted) if is_belied else likely
+
+    def panel(self, item: Array, other: Array, feed: Feed) -> Panel:
+        names = decisions.class_names(self.setup)
+        if len(item) > 1:
+            own, others = ([f"{names.get(c, c)} " for c in x.argmax(1)] for x in (item, other))
+            return decisions.differing("", own, others)
+        best, changed = np.argsort(-item[0])[:_SHOWN], item.argmax() != other.argmax()
+        lines = [f"{names.get(c, f'class {c}')}: {item[0, c]:.1%}" for c in best]
+        spans = (lines[0], bool(changed)), ("".join(f"; {line}" for line in lines[1:]), False)
+        return Panel("", drawing.jpeg(drawing.shown(feed, self.setup.bgr)), spans)
+
+
+def _holds_scores(values: Array) -> bool:
+    flat = 1 <= values.ndim <= 3 or (values.ndim == 4 and values.shape[2:] == (1, 1))
+    return values.dtype.kind == "f" and values.size > 0 and flat
+
+
+def _by_row(values: Array) -> Array:
+    """As [batch, decisions, classes]."""
+    if values.ndim == 3 and values.shape[2] > 1:
+        return values
+    return values.reshape(len(values) if values.ndim > 1 else 1, 1, -1)
+
+
+TASK = Classify

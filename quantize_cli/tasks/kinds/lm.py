@@ -1,0 +1,93 @@
+"""A language model's next token, at every place in a text."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from quantize_cli.numerics.tensors import Array, Feed
+from quantize_cli.result import Panel
+from quantize_cli.tasks import decisions
+from quantize_cli.tasks.signal.views import FEATURES
+from quantize_cli.tasks.task import Tally, Task, TaskSetup, wrong_outputs
+
+_LEAST = 1e-30  # Keeps a logarithm finite.
+_LIKELY_VOCABULARY = 2000  # Fewer are more often the width of a hidden state.
+
+
+class Prediction(NamedTuple):
+    ids: Array
+    probabilities: Array
+    """[tokens, vocabulary]. A model may give them for the last tokens only."""
+
+
+class LanguageModel(Task[Prediction]):
+    measure = "same next token"
+    unit = "tokens"
+    floor = 90.0
+    enough = 200
+    small_items = False
+
+    def __init__(self, setup: TaskSetup, answer: Feed, feed: Feed) -> None:
+        super().__init__(setup, answer, feed)
+        ids = decisions.token_ids(feed)
+        expected = "token ids as an input, and logits as batch x tokens x vocabulary"
+        if ids is None:
+            raise wrong_outputs("--task lm", expected, answer)
+
+        def fits(y: Array) -> bool:
+            shaped = y.ndim == 3 and len(y) == len(ids) and y.shape[1] in (1, ids.shape[1])
+            return y.dtype.kind == "f" and shaped and y.shape[2] > ids.max()
+
+        self.outputs = (self.first_output(answer, fits, expected),)
+        self._already = decisions.are_probabilities(answer[self.outputs[0]])
+        self.predicts_every_token = answer[self.outputs[0]].shape[1] > 1
+
+    @classmethod
+    def evidence(cls, setup: TaskSetup) -> str | None:
+        return setup.architecture("ForCausalLM", "LMHeadModel")
+
+    def suggestion(self, answer: Feed, feed: Feed) -> str | None:
+        (name,) = self.outputs
+        likely = answer[name].shape[2] >= _LIKELY_VOCABULARY and not FEATURES.search(name)
+        return "--task lm" if likely else None
+
+    def read(self, answer: Feed, feed: Feed) -> Sequence[Prediction]:
+        ids = decisions.token_ids(feed)
+        assert ids is not None
+        rows = (decisions.real_rows(x, feed) for x in (ids, answer[self.outputs[0]]))
+        return [
+            Prediction(tokens, decisions.probabilities(logits, self._already))
+            for tokens, logits in zip(*rows, strict=True)
+        ]
+
+    def tally(self, exact: Prediction, found: Prediction) -> Tally:
+        ours, theirs = exact.probabilities, found.probabilities
+        ratio = np.log((ours + _LEAST) / (theirs + _LEAST))
+        divergence = np.einsum("tv,tv->t", ours, ratio).sum(dtype=np.float64)
+        return decisions.same_decisions(ours, theirs)._replace(extra=np.array([divergence]))
+
+    def figures(self, total: Tally) -> dict[str, float]:
+        return {"KL divergence": max(float(total.extra[0] / total.units), 0)}
+
+    def panel(self, item: Prediction, other: Prediction, feed: Feed) -> Panel:
+        words = self.setup.alphabet()
+        own, others = (x.probabilities.argmax(axis=1) for x in (item, other))
+        shown = (words[i] if i < len(words) else f" {i}" for i in own)
+        spans = zip(shown, map(bool, own != others), strict=True)
+        return Panel("The likeliest next token at each place", spans=tuple(spans))
+
+
+def perplexity(items: Iterable[Prediction]) -> float:
+    """NaN if no item has a token to predict."""
+    total, count = 0.0, 0
+    for ids, probabilities in items:
+        if len(probabilities) == len(ids):
+            chosen = probabilities[np.arange(len(ids) - 1), ids[1:]]
+            total -= float(np.log(chosen + _LEAST).sum(dtype=np.float64))
+            count += len(chosen)
+    return math.exp(total / count) if count else math.nan
+
+
+TASK = LanguageModel

@@ -1,0 +1,112 @@
+"""A class for each pixel."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from quantize_cli.numerics.tensors import Array, Feed
+from quantize_cli.result import Panel
+from quantize_cli.tasks import decisions, drawing
+from quantize_cli.tasks.task import Tally, Task, TaskSetup
+
+_INDEX_CLASSES = 256  # Where the model gives indices, so that their number is not known.
+_RARE = 1e-3
+"""A class on a smaller share of the pixels is left out, since a few pixels would set its IoU."""
+_LEAST_SIDE = 4
+
+
+class PixelClasses(NamedTuple):
+    classes: Array
+    """[height, width]"""
+    probabilities: Array | None
+
+
+class Segment(Task[PixelClasses]):
+    measure = "mean IoU of the masks"
+    unit = "masks"
+    floor = 95.0
+    enough = 8
+    counted = False
+    small_items = False
+
+    def __init__(self, setup: TaskSetup, answer: Feed, feed: Feed) -> None:
+        super().__init__(setup, answer, feed)
+        expected = "scores as batch x classes x height x width, or a mask as batch x height x width"
+        frame = drawing.frame_of(feed)
+        self._last = any(x.shape[-3:-1] == frame != x.shape[-2:] for x in feed.values())
+        name = self.first_output(answer, lambda y: self._is_map(y, frame), expected)
+        self.outputs, scores = (name,), self._by_pixel(answer[name])
+        self._indices = scores.dtype.kind != "f"
+        self._already = not self._indices and decisions.are_probabilities(scores)
+        self.classes = _INDEX_CLASSES if self._indices else max(scores.shape[-1], 2)
+
+    def _is_map(self, values: Array, frame: tuple[int, int] | None) -> bool:
+        if frame is None or values.ndim not in (3, 4) or values.dtype.kind not in "fiub":
+            return False
+        _, height, width, channels = self._by_pixel(values).shape
+        stretch = (height / frame[0]) / (width / frame[1]) if width else 0
+        one_each = values.dtype.kind == "f" or channels == 1
+        return one_each and min(height, width) >= _LEAST_SIDE and 0.8 < stretch < 1.25
+
+    def _by_pixel(self, values: Array) -> Array:
+        if values.ndim == 3:
+            return values[..., None]
+        return values if self._last else values.transpose(0, 2, 3, 1)
+
+    @classmethod
+    def evidence(cls, setup: TaskSetup) -> str | None:
+        return setup.architecture("ForSemanticSegmentation")
+
+    def suggestion(self, answer: Feed, feed: Feed) -> str | None:
+        named = any(word in self.outputs[0].lower() for word in ("logit", "mask", "seg"))
+        return "--task segment" if self._already or self._indices or named else None
+
+    def read(self, answer: Feed, feed: Feed) -> Sequence[PixelClasses]:
+        scores = self._by_pixel(answer[self.outputs[0]])
+        if self._indices:
+            return [
+                PixelClasses(x[..., 0].astype(int).clip(0, self.classes - 1), None) for x in scores
+            ]
+        return [
+            PixelClasses(x.argmax(axis=-1), x)
+            for x in decisions.probabilities(scores, self._already)
+        ]
+
+    def tally(self, exact: PixelClasses, found: PixelClasses) -> Tally:
+        areas = overlaps(exact.classes, found.classes, self.classes)
+        if exact.probabilities is None or found.probabilities is None:
+            loss = float(exact.classes.size - areas[0].sum())
+        else:
+            loss = decisions.hellinger(exact.probabilities, found.probabilities)
+        # A mask that is all background shows nothing of what the model would find.
+        return Tally(int(exact.classes.any()), 0, loss, exact.classes.size, areas)
+
+    def share(self, total: Tally) -> float:
+        shared, either = total.extra
+        common = either >= (_RARE * total.weight if self.classes > 2 else 1)
+        return float(np.mean(shared[common] / either[common]))
+
+    def panel(self, item: PixelClasses, other: PixelClasses, feed: Feed) -> Panel:
+        palette = np.array([(0, 0, 0), *map(drawing.colour, range(1, self.classes))], np.uint8)
+        changed = item.classes != other.classes
+        colours = Image.fromarray(palette[item.classes])
+        picture = drawing.shown(feed, self.setup.bgr) or drawing.fitted(colours)
+        picture = Image.blend(picture, colours.resize(picture.size, Image.Resampling.NEAREST), 0.55)
+        picture.paste(
+            "white", mask=Image.fromarray(changed & (item.classes > 0)).resize(picture.size)
+        )
+        caption = f"{changed.mean():.2%} of the pixels differ. Those in this side's masks are white"
+        return Panel(caption, drawing.jpeg(picture))
+
+
+def overlaps(first: Array, second: Array, classes: int) -> Array:
+    """For each class, the pixels that have it in both masks, and those that have it in either."""
+    shared, ours, theirs = (
+        np.bincount(x.ravel(), minlength=classes) for x in (first[first == second], first, second)
+    )
+    return np.stack([shared, ours + theirs - shared])
+
+
+TASK = Segment

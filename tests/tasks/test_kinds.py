@@ -1,0 +1,198 @@
+"""Each task's agreement, on answers whose right value is known or comes from a library."""
+
+import math
+
+import jiwer
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+
+from quantize_cli import InputError
+from quantize_cli.tasks import TASK_NAMES
+from quantize_cli.tasks.choose import choose_task
+from quantize_cli.tasks.intervals import wilson
+from quantize_cli.tasks.kinds.ctc import edit_distance
+from quantize_cli.tasks.task import TaskSetup
+from tests.tasks.support import agreement, judge_of, named
+
+RNG = np.random.default_rng(0)
+PICTURE = {"x": np.zeros((1, 3, 16, 16), np.float32)}
+IDS = {"input_ids": np.arange(12)[None]}
+SHAPES = {
+    "classify": ((1, 10), {}),
+    "lm": ((1, 12, 50), IDS),
+    "ctc": ((1, 30, 9), {}),
+    "embed": ((1, 12, 24), IDS),
+    "segment": ((1, 4, 16, 16), PICTURE),
+    "audio": ((1, 2000), {}),
+}
+
+
+def draws(count, shape, seed=0):
+    return list(np.random.default_rng(seed).normal(size=(count, *shape)).astype(np.float32))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_agreement_is_whole_for_the_same_answers_and_falls_with_noise(name):
+    shape, feed = SHAPES[name]
+    exact, errors = draws(80, shape), draws(80, shape, seed=1)
+    judge, found = judge_of(name, exact, [feed] * 80), []
+    for size in (0, 0.05, 0.1, 0.5):
+        answers = named([y + size * error for y, error in zip(exact, errors, strict=True)])
+        verdict, exhibits = judge.verdict(answers, [f"sample {n}" for n in range(80)], None)
+        assert verdict.low <= verdict.percent <= verdict.high
+        found.append((verdict.percent, judge.closeness_db(answers)))
+    percents, closeness = zip(*found, strict=True)
+    assert percents[0] == pytest.approx(100) and percents[1] > percents[3]
+    # Twice the error is four times the loss, so that the losses of layers add.
+    assert closeness[1] - closeness[2] == pytest.approx(6, abs=0.3)
+    assert len(exhibits) == 4 and exhibits[0].percent < verdict.percent
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_answers_of_nan_do_not_agree(name):
+    shape, feed = SHAPES[name]
+    exact = draws(40, shape)
+    assert agreement(name, exact, [y * np.nan for y in exact], [feed] * 40).percent < 35
+
+
+@pytest.mark.parametrize("name", [name for name in SHAPES if name != "classify"])
+def test_outputs_of_another_kind_are_refused_with_what_was_expected(name):
+    with pytest.raises(InputError, match=rf"--task {name} expects .* gives y \(1\)"):
+        judge_of(name, [np.zeros(1, np.float32)], [SHAPES[name][1]])
+
+
+def test_a_perfect_count_still_leaves_a_doubt():
+    found = agreement("classify", draws(32, (1, 5)), draws(32, (1, 5)))
+    reference = scipy.stats.binomtest(32, 32).proportion_ci(method="wilson")
+    assert (found.percent, found.count) == (100, 32)
+    assert found.low == pytest.approx(100 * reference.low, abs=0.01)
+    other = scipy.stats.binomtest(70, 90).proportion_ci(method="wilson")
+    assert wilson(70 / 90, 90) == pytest.approx(tuple(other), abs=1e-4)
+
+
+def test_errors_that_come_together_widen_the_interval():
+    exact = draws(20, (1, 100, 5))
+    found = agreement("classify", exact, [-exact[0], *exact[1:]])
+    assert (found.percent, found.count) == (95, 2000) and found.low <= 85
+
+
+def test_padded_tokens_are_not_counted():
+    exact, feed = draws(1, (1, 12, 50)), IDS | {"attention_mask": (np.arange(12) < 5)[None]}
+    other = np.where(feed["attention_mask"][..., None], exact[0], -exact[0])
+    found = agreement("lm", exact, [other], [feed])
+    assert (found.percent, found.count) == (100, 5)
+
+
+def test_kl_divergence_is_scipys():
+    exact, other = draws(3, (1, 12, 50)), draws(3, (1, 12, 50), seed=1)
+    both = (scipy.special.softmax(np.array(side), axis=-1) for side in (exact, other))
+    found = agreement("lm", exact, other, [IDS] * 3).figures["KL divergence"]
+    assert found == pytest.approx(scipy.stats.entropy(*both, axis=-1).mean(), rel=1e-4)
+
+
+def test_edit_distance_is_jiwers():
+    for _ in range(200):
+        first, second = ("".join(RNG.choice(list("abc"), RNG.integers(n, 12))) for n in (1, 0))
+        assert edit_distance(first, second) / len(first) == pytest.approx(jiwer.cer(first, second))
+    assert edit_distance("", "abc") == 3
+
+
+@pytest.mark.parametrize(
+    ("listed", "path", "text"),
+    [
+        ("abc", [0, 1, 1, 0, 1, 4, 3, 0, 0], "aa c"),  # PaddleOCR's: no blank, and no space
+        ("abcd", [4, 0, 4, 4, 3, 3, 4], "ad"),  # The blank comes last
+        (["<s>", "|", "A", "<pad>", "B"], [3, 2, 0, 1, 1, 4, 3], "A B"),
+    ],
+)
+def test_an_alphabet_is_laid_over_the_classes(listed, path, text):
+    answer = {"y": 9 * np.eye(5, dtype=np.float32)[path][None]}
+    judge = judge_of("ctc", [answer], alphabet=lambda: list(listed))
+    assert judge.task.read(answer, {})[0].text == text
+
+
+def test_an_alphabet_of_another_size_is_refused():
+    with pytest.raises(InputError, match="alphabet has 3 entries, but the model has 9"):
+        judge_of("ctc", draws(1, (1, 30, 9)), alphabet=lambda: "abc")
+
+
+def test_a_shift_in_time_changes_no_character():
+    early, late = (9 * np.eye(4, dtype="f4")[p][None] for p in ([1, 0, 2, 0, 0], [0, 1, 1, 0, 2]))
+    assert agreement("ctc", [early], [late]).percent == 100
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pooled"),
+    [
+        ({}, lambda x: x[:5].mean(axis=0)),
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda x: x[0]),
+        ({"pooling_mode_max_tokens": True}, lambda x: x[:5].max(axis=0)),
+        ({"pooling_mode": "lasttoken"}, lambda x: x[4]),
+    ],
+)
+def test_pooling_follows_the_config(pooling, pooled):
+    (tokens,), feed = draws(1, (1, 12, 24)), {"attention_mask": (np.arange(12) < 5)[None]}
+    (vector,) = judge_of("embed", [tokens], [feed], pooling=pooling).task.read({"y": tokens}, feed)
+    wanted = pooled(tokens[0])
+    assert vector == pytest.approx(wanted / np.linalg.norm(wanted), abs=1e-6)
+
+
+def test_a_rotation_of_all_vectors_keeps_every_neighbour():
+    exact, turn = draws(60, (1, 24)), np.linalg.qr(RNG.normal(size=(24, 24)))[0]
+    found = agreement("embed", exact, [y @ turn for y in exact])
+    assert (found.percent, found.count) == (100, 600) and found.figures["cosine"] < 0.5
+
+
+def test_mean_iou_counts_each_class_alike():
+    exact = np.zeros((1, 16, 16), np.int64)
+    exact[0, :4, :4] = 1
+    found = agreement("segment", [exact], [np.roll(exact, 2, axis=2)], [PICTURE])
+    assert found.percent == pytest.approx(100 * (8 / 24 + 232 / 248) / 2)
+
+
+def test_the_loudness_of_a_sound_does_not_count():
+    (clip,), (hiss,) = draws(1, (1, 40000)), draws(1, (1, 40000), seed=1)
+    found = agreement("audio", [clip], [3 * (clip + hiss / 10)])
+    assert found.figures["SI-SDR (dB)"] == pytest.approx(20, abs=0.1)
+    assert found.percent == pytest.approx(99, abs=0.05)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_answers_that_say_nothing_are_no_evidence(name):
+    shape, feed = SHAPES[name]
+    exact = [np.zeros(shape, np.float32)] * 20
+    found = agreement(name, exact, exact, [feed] * 20)
+    assert found.count == 0 and math.isnan(found.percent)
+
+
+@pytest.mark.parametrize(
+    ("facts", "name"),
+    [
+        ({}, "signal"),
+        ({"config": {"architectures": ["BertModel"]}}, "signal"),
+        ({"config": {"architectures": ["ViTForImageClassification"]}}, "classify"),
+        (
+            {
+                "config": {
+                    "architectures": ["BertForSequenceClassification"],
+                    "id2label": {"0": "x"},
+                }
+            },
+            "signal",
+        ),
+        ({"config": {"architectures": ["GPT2LMHeadModel"]}}, "lm"),
+        ({"config": {"architectures": ["Wav2Vec2ForCTC"]}}, "ctc"),
+        ({"config": {"architectures": ["DetrForObjectDetection"]}}, "detect"),
+        ({"config": {"architectures": ["SegformerForSemanticSegmentation"]}}, "segment"),
+        ({"config": {"architectures": ["VitsModel"]}}, "audio"),
+        ({"pooling": {"pooling_mode_mean_tokens": True}}, "embed"),
+        ({"metadata": {"author": "Ultralytics", "task": "detect"}}, "detect"),
+        ({"metadata": {"author": "Ultralytics", "task": "pose"}}, "signal"),
+        ({"suppressed": {"boxes"}}, "detect"),
+    ],
+)
+def test_a_task_is_chosen_only_on_hard_evidence(facts, name):
+    choice = choose_task("auto", TaskSetup(**facts))
+    assert choice.name == name and (choice.evidence is not None) == (name in TASK_NAMES)
