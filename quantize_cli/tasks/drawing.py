@@ -9,6 +9,7 @@ from PIL import Image
 from quantize_cli.numerics.tensors import Array, Feed
 
 _WIDTH = 520  # Half of the report's page.
+_MOST_ZOOM = 4
 _MOST_CHANNELS = 4  # A last axis this short holds colours, and not a row of pixels.
 
 
@@ -44,7 +45,7 @@ def shown(feed: Feed, bgr: bool) -> Image.Image | None:
 
 
 def fitted(image: Image.Image) -> Image.Image:
-    zoom = _WIDTH / max(image.size)
+    zoom = min(_WIDTH / max(image.size), _MOST_ZOOM)
     return image.resize((max(round(image.width * zoom), 1), max(round(image.height * zoom), 1)))
 
 

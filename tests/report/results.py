@@ -3,6 +3,7 @@
 import dataclasses
 
 from quantize_cli.result import (
+    Agreement,
     Analysis,
     DataSummary,
     Gate,
@@ -83,6 +84,17 @@ def full_result():
     """One in which every optional part is present."""
     gate = Gate("min-sqnr", 25.0, 30.04, True, "5 dB above the limit")
     return result(task=TASK, pruning=PRUNING, gates=(gate,), notes=("A note.",))
+
+
+def judged_result():
+    """One that a task judged."""
+    found = Agreement(
+        "lm", "same next token", 92.6, 91.7, 93.5, 3126, "tokens", 90.0, {"KL divergence": 0.011}
+    )
+    score = dataclasses.replace(TASK, name="perplexity", higher_is_better=False)
+    return result(
+        agreement=found, task=score, search_runs=24, unmet=("faster",), quantized_share=0.99
+    )
 
 
 def failure():

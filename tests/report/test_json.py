@@ -13,6 +13,7 @@ from tests.report.results import (
     awkward_result,
     failure,
     full_result,
+    judged_result,
     layer,
     result,
 )
@@ -50,6 +51,12 @@ def test_every_key_of_the_stored_report_is_still_written_with_its_type():
     current = parsed(full_result(), failure())
     assert current["schema_version"] == STORED["schema_version"]
     assert leaves(STORED) <= leaves(current)
+
+
+def test_every_key_of_the_stored_report_with_a_task_is_still_written():
+    stored = json.loads((ROOT / "tests/formats/report-with-task.json").read_text())
+    validate(current := parsed(judged_result()))
+    assert leaves(stored) <= leaves(current)
 
 
 def test_derived_figures_are_included_and_chart_data_is_not():

@@ -112,9 +112,11 @@ class Detect(Task[Detections]):
         alike, draw = hits[len(IOUS) // 2], ImageDraw.Draw(picture)
         for corners, score, kind, agreed in zip(*boxes, alike, strict=True):
             (left, top), (right, bottom) = np.sort(corners.reshape(2, 2), 0) * picture.width / width
-            ink, label = "#30e060" if agreed else "#ff3040", f"{names.get(kind, kind)} {score:.2f}"
+            ink, label = "#30e060" if agreed else "#ff6a70", f"{names.get(kind, kind)}: {score:.0%}"
             draw.rectangle((left, top, right, bottom), outline=ink, width=2)
-            draw.text((left + 3, top + 2), label, ink, stroke_width=1, stroke_fill="black")
+            place = max(left, 0), max(top - 12, 0)
+            draw.rectangle(draw.textbbox(place, label, font_size=12), ink)
+            draw.text(place, label, "black", font_size=12)
         caption = f"Boxes that score {_CONFIDENT} or more: {len(alike)}. Red: not on the other side"
         return Panel(caption, drawing.jpeg(picture))
 
