@@ -76,7 +76,7 @@ def test_outputs_that_nobody_reads_raise_no_layer():
     assert [x.name for x in done.result.outputs] == ["other"]
     assert not any(x.raised for x in done.result.layers) and len(done.model.graph.output) == 2
     assert any(x.raised for x in run((model, feeds), form="qdq").result.layers)
-    with pytest.raises(InputError, match=r"matches no output. The model has logits, other"):
+    with pytest.raises(InputError, match=r"matches no output.* Those are logits, other"):
         run((model, feeds), outputs="boxes")
 
 

@@ -21,7 +21,10 @@ def analysis_text(analysis: Analysis, *, verbose: bool = False) -> str:
     needed = _layers_needed(analysis)
     rows = [
         Row("Floor", _floor_line(analysis, needed)),
-        *summary.data_rows(analysis.data),
+        Row("Data", analysis.data.description),
+        Row(
+            "Data", f"measured on some of the {analysis.data.calibration_samples:,} that calibrate"
+        ),
         *(Row("Note", note) for note in analysis.notes),
     ]
     shown = analysis.layers if verbose else analysis.layers[: max(_SHOWN, needed or 0)]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from quantize_cli.calibrate.methods import METHODS
@@ -95,7 +95,9 @@ def _measured_rows(result: Result, verbose: bool) -> Iterator[Row]:
 
 def accuracy_rows(result: Result, verbose: bool) -> Iterator[Row]:
     label = "Outputs" if result.agreement else "Accuracy"
-    yield from (Row(label, line) for line in output_lines(result.outputs, verbose))
+    # Beside the task's agreement, an output's own would only confuse.
+    outputs = [replace(x, agreement=None) if result.agreement else x for x in result.outputs]
+    yield from (Row(label, line) for line in output_lines(outputs, verbose))
     if result.size and not result.outputs and result.status != "skipped":
         yield Row("Accuracy", "not measured: that needs real samples (--data)")
 

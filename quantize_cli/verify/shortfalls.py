@@ -49,7 +49,7 @@ def with_shortfalls(
 
 
 def _size(result: Result) -> Iterator[str]:
-    if result.size is not None and result.size.ratio < 1:
+    if result.size is not None and round(result.size.ratio, 2) < 1:
         yield f"The result is {1 / result.size.ratio:.2f}x larger than the float model."
     elif result.size is not None and result.size.ratio < _SMALLER:
         yield f"The result is hardly smaller than the float model: {result.size.ratio:.2f}x."

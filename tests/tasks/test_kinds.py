@@ -152,11 +152,19 @@ def test_mean_iou_counts_each_class_alike():
     assert found.percent == pytest.approx(100 * (8 / 24 + 232 / 248) / 2)
 
 
-def test_the_loudness_of_a_sound_does_not_count():
+def test_only_a_slight_change_of_loudness_does_not_count():
     (clip,), (hiss,) = draws(1, (1, 40000)), draws(1, (1, 40000), seed=1)
-    found = agreement("audio", [clip], [3 * (clip + hiss / 10)])
+    found = agreement("audio", [clip], [1.1 * (clip + hiss / 10)])
     assert found.figures["SI-SDR (dB)"] == pytest.approx(20, abs=0.1)
     assert found.percent == pytest.approx(99, abs=0.05)
+    assert agreement("audio", [clip], [clip / 1000]).percent < 1
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_one_score_for_each_step_is_a_decision_at_one_half(streams):
+    speech = np.linspace(0.01, 0.99, 100, dtype=np.float32).reshape(1, 100, 1)
+    found = agreement("classify", [speech], [0.4 * speech], streams=streams)
+    assert (found.percent, found.count) == (50, 100)
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -13,6 +13,7 @@ from quantize_cli.tasks.task import Tally, Task, TaskSetup
 
 _WINDOW, _HOP = 512, 256
 _RANGE_DB = 70  # Quieter bins than this, under a clip's peak, count as silence.
+_SAME_LEVEL = 1.12  # 1 dB. SI-SDR alone would pass a model that has fallen all but silent.
 _SHORTEST = 256  # Fewer values are more likely scores than sound.
 _NAMES = ("audio", "wav", "speech", "enhanced")
 
@@ -51,7 +52,9 @@ class Audio(Task[Array]):
         exact, found = (np.pad(x, (0, length - len(x))) for x in (exact, found))
         ratio_db, (ours, theirs) = si_sdr(found, exact), _spectrograms(exact, found)
         distance = np.sqrt(np.square(ours - theirs).mean(axis=1)).mean()
-        lost = 1 / (1 + 10 ** (ratio_db / 10))
+        quieter, louder = sorted((exact.std(), found.std()))
+        level_error = max(1 - _SAME_LEVEL * quieter / louder, 0)
+        lost = max(1 / (1 + 10 ** (ratio_db / 10)), level_error**2)
         return Tally(1, 1 - lost, lost, 1, np.array([ratio_db, distance]))
 
     def figures(self, total: Tally) -> dict[str, float]:

@@ -28,7 +28,18 @@ class Classify(Task[Array]):
         super().__init__(setup, answer, feed)
         expected = "scores as batch x classes, or as batch x tokens x classes"
         self.outputs = (self.first_output(answer, _holds_scores, expected),)
-        self._already = decisions.are_probabilities(_by_row(answer[self.outputs[0]]))
+        scores = answer[self.outputs[0]]
+        # [batch, n, 1] holds one score for each of n steps, unless the n add up to 1.
+        self._stepwise = scores.ndim == 3 and (
+            scores.shape[2] > 1 or setup.streams or not _is_distribution(scores[..., 0])
+        )
+        self._already = decisions.are_probabilities(self._by_row(scores))
+
+    def _by_row(self, values: Array) -> Array:
+        """As [batch, decisions, classes]."""
+        if self._stepwise:
+            return values
+        return values.reshape(len(values) if values.ndim > 1 else 1, 1, -1)
 
     @classmethod
     def evidence(cls, setup: TaskSetup) -> str | None:
@@ -39,12 +50,13 @@ class Classify(Task[Array]):
         return setup.architecture("Classification") or setup.ultralytics("classify")
 
     def suggestion(self, answer: Feed, feed: Feed) -> str | None:
-        _, tokens, classes = _by_row(answer[self.outputs[0]]).shape
-        likely = tokens == 1 and classes > 1 and not FEATURES.search(self.outputs[0])
+        _, tokens, classes = self._by_row(answer[self.outputs[0]]).shape
+        is_class = self._already if self.setup.streams else tokens == 1 and classes > 1
+        likely = is_class and not FEATURES.search(self.outputs[0])
         return "--task classify" if likely else None
 
     def read(self, answer: Feed, feed: Feed) -> Sequence[Array]:
-        scores = decisions.probabilities(_by_row(answer[self.outputs[0]]), self._already)
+        scores = decisions.probabilities(self._by_row(answer[self.outputs[0]]), self._already)
         return decisions.real_rows(scores, feed)
 
     def tally(self, exact: Array, found: Array) -> Tally:
@@ -86,11 +98,8 @@ def _holds_scores(values: Array) -> bool:
     return values.dtype.kind == "f" and values.size > 0 and flat
 
 
-def _by_row(values: Array) -> Array:
-    """As [batch, decisions, classes]."""
-    if values.ndim == 3 and values.shape[2] > 1:
-        return values
-    return values.reshape(len(values) if values.ndim > 1 else 1, 1, -1)
+def _is_distribution(values: Array) -> bool:
+    return values.shape[1] > 1 and decisions.are_probabilities(values)
 
 
 TASK = Classify

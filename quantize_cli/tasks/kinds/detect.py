@@ -10,7 +10,13 @@ from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 from quantize_cli.tasks import drawing
-from quantize_cli.tasks.boxes.decoders import DECODERS, SIGMOID_DETR, Decoder, layout_flags
+from quantize_cli.tasks.boxes.decoders import (
+    DECODERS,
+    SIGMOID_DETR,
+    Decoder,
+    in_pixels,
+    layout_flags,
+)
 from quantize_cli.tasks.boxes.finished import FINISHED
 from quantize_cli.tasks.boxes.geometry import Boxes, overlap, suppressed
 from quantize_cli.tasks.boxes.precision import IOUS, Objects, average_precision, match
@@ -141,13 +147,15 @@ def _by_function(function: Callable[[Feed, Feed], Any], names: tuple[str, ...]) 
         result = function(dict(zip(names, outputs, strict=True)), feed)
         try:
             corners, scores, classes = (np.asarray(part, np.float32) for part in result)
-            if corners.size == 4 * scores.size == 4 * classes.size:
-                return Boxes(corners.reshape(-1, 4), scores.ravel(), classes.ravel().astype(int))
+            plausible = not (classes % 1).any() and not (scores > 1.001).any()
+            if plausible and corners.size == 4 * scores.size == 4 * classes.size:
+                corners = in_pixels(corners.reshape(-1, 4), feed)
+                return Boxes(corners, scores.ravel(), classes.ravel().astype(int))
         except (TypeError, ValueError):
             pass
         raise InputError(
             f"the --decode function returned {result!r:.60}. Return three arrays: the corners as "
-            "n x 4, n scores and n classes."
+            "n x 4, n scores from 0 to 1, and n whole class numbers."
         )
 
     return Decoder("", lambda *_: names, decode)

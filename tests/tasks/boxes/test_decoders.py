@@ -99,3 +99,9 @@ def test_agreement_is_the_precision_against_the_float_boxes(rows, percent):
     exact, found = floats([*CORNERS, 0.9, 1]), floats(*rows).reshape(-1, 6)
     result = agreement("detect", [exact], [found], [FEED])
     assert (result.percent, result.count) == (pytest.approx(percent), 1)
+
+
+@pytest.mark.parametrize("result", [([CORNERS], [3], [0.9]), ([CORNERS], [0.9]), None])
+def test_a_function_that_returns_no_boxes_scores_and_classes_is_refused(result):
+    with pytest.raises(InputError, match="Return three arrays"):
+        judge_of("detect", [YOLOX], [FEED], decode=lambda outputs, inputs: result)
