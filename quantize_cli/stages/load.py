@@ -106,7 +106,8 @@ def _unread(names: Sequence[str], globs: Sequence[str]) -> frozenset[str]:
         matches = [name for name in names if name == glob or fnmatchcase(name, glob)]
         if not matches:
             raise InputError(
-                f"--outputs {glob}: matches no output that can be judged. Those are {', '.join(names[:12])}."
+                f"--outputs {glob}: matches no output that can be judged. "
+                f"Those are {', '.join(names[:12])}."
             )
         unread.difference_update(matches)
     return frozenset(unread)
