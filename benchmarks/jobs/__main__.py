@@ -35,6 +35,7 @@ PEERS = {
     ],
 }
 TIMING_SECONDS = 6
+HOPELESS = 0.5  # A file this slow is no rival, and takes minutes to score.
 FOLDER = partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
 
 
@@ -102,7 +103,7 @@ def _measured(name: str, job: Job, folder: Path, also: tuple[Path, ...]) -> Iter
     for (title, file), own in zip(files.items(), times.T, strict=True):
         size = job.model.stat().st_size / file.stat().st_size
         row = {"file": title, "smaller": size, "speedup": float(np.median(times[:, 0] / own))}
-        yield row | (job.score(file) if job.score else {})
+        yield row | (job.score(file) if job.score and row["speedup"] > HOPELESS else {})
     yield {"file": "ours", "compare": _compared(job, ours)}
 
 
