@@ -1,6 +1,7 @@
 """Which task judges a model: the one named, or one for which there is hard evidence."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ from quantize_cli.numerics.tensors import Feed
 from quantize_cli.tasks import TASK_NAMES, task_named
 from quantize_cli.tasks.boxes.decoders import layout_flags
 from quantize_cli.tasks.task import Task, TaskSetup
+
+_HEADLESS = re.compile("hidden_state|embed|pooler_output", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class TaskChoice:
             if self.evidence is None:
                 raise
             return None, f"Judged by SQNR, although {self.evidence}: {error}"
+        # An export may leave out the head that its config names.
+        if self.evidence and not task.reads_features and _HEADLESS.search(task.outputs[0]):
+            return None, f"Judged by SQNR, although {self.evidence}: the model gives only features."
         because = f", because {self.evidence}" if self.evidence else ""
         reads = " ".join(filter(None, (", ".join(task.outputs), task.detail)))
         return task, f"Judged as --task {self.name}{because}. It reads {reads}."

@@ -95,6 +95,7 @@ class Task(ABC, Generic[Item]):
     small_items: ClassVar[bool] = True
     """Whether all the float model's items may stay in memory."""
     fixed_shapes: ClassVar[bool] = True
+    reads_features: ClassVar[bool] = False
 
     outputs: tuple[str, ...]
     """Those that it reads."""

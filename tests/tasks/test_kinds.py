@@ -204,3 +204,10 @@ def test_answers_that_say_nothing_are_no_evidence(name):
 def test_a_task_is_chosen_only_on_hard_evidence(facts, name):
     choice = choose_task("auto", TaskSetup(**facts))
     assert choice.name == name and (choice.evidence is not None) == (name in TASK_NAMES)
+
+
+def test_a_model_exported_without_its_head_is_judged_by_sqnr():
+    setup = TaskSetup(config={"architectures": ["BertForTokenClassification"]})
+    choice, (values,) = choose_task("auto", setup), draws(1, (1, 12, 24))
+    assert choice.bound(setup, {"logits": values}, IDS)[0].name == "classify"
+    assert choice.bound(setup, {"last_hidden_state": values}, IDS)[0] is None

@@ -27,7 +27,14 @@ _LEAST_SCORE = 0.01  # Fainter boxes add under 0.3 points to COCO's mAP, and muc
 _CONFIDENT = 0.25  # The float model's boxes from this score are the ones to be found again.
 _MOST_CANDIDATES = 3000
 _SCORE_BINS = 100  # Counts in bins add up over pictures, which the bootstrap needs.
-_SIGMOID_DETRS = ("RTDetr", "Conditional", "Deformable", "DFine", "DabDetr", "Deta")
+_SIGMOID_DETRS = tuple(
+    f"{name}ForObjectDetection"
+    for name in ("RTDetr", "RTDetrV2", "ConditionalDetr", "DeformableDetr", "DabDetr", "DFine")
+)
+_DETRS = (
+    *(f"{name}ForObjectDetection" for name in ("Detr", "Yolos", "TableTransformer")),
+    *_SIGMOID_DETRS,
+)
 
 
 class Detections(NamedTuple):
@@ -51,7 +58,7 @@ class Detect(Task[Detections]):
         layout = setup.decode or _declared_layout(setup, answer, feed)
         if callable(layout):
             self._decoder = _by_function(layout, tuple(answer))
-        elif layout == "detr" and any(x in str(setup.architecture("")) for x in _SIGMOID_DETRS):
+        elif layout == "detr" and setup.architecture(*_SIGMOID_DETRS):
             self._decoder = SIGMOID_DETR
         else:
             self._decoder = DECODERS[layout] if layout else FINISHED
@@ -70,7 +77,7 @@ class Detect(Task[Detections]):
     @classmethod
     def evidence(cls, setup: TaskSetup) -> str | None:
         ends = "it ends in NonMaxSuppression" if setup.suppressed else None
-        return setup.architecture("ForObjectDetection") or setup.ultralytics("detect") or ends
+        return setup.architecture(*_DETRS) or setup.ultralytics("detect") or ends
 
     def suggestion(self, answer: Feed, feed: Feed) -> str | None:
         return "--task detect" if drawing.frame_of(feed) and self.setup.selected else None
@@ -136,7 +143,7 @@ def _distance(boxes: Boxes, others: Boxes) -> float:
 
 
 def _declared_layout(setup: TaskSetup, answer: Feed, feed: Feed) -> str | None:
-    if setup.architecture("ForObjectDetection"):
+    if setup.architecture(*_DETRS):
         return "detr"
     is_raw = not setup.suppressed and DECODERS["yolov8"].find(answer, feed)
     return "yolov8" if setup.ultralytics("detect") and is_raw else None

@@ -31,6 +31,7 @@ class Embed(Task[Array]):
     unit = "neighbours"
     floor = 95.0
     enough = 100
+    reads_features = True
 
     def __init__(self, setup: TaskSetup, answer: Feed, feed: Feed) -> None:
         super().__init__(setup, answer, feed)
