@@ -13,7 +13,7 @@ from quantize_cli.support.files import LFS_POINTER, read_limited, reading
 MAX_TEXT_BYTES = 128 << 20
 MAX_LINES = 2_000_000
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030")
 """Refused, because a short file cannot tell them apart. Listed so that none passes for cp1252."""
 
