@@ -27,7 +27,7 @@ class Transcript(NamedTuple):
 class Ctc(Task[Transcript]):
     measure = "unchanged characters"
     unit = "characters"
-    floor = 99.0
+    floor = 99.25
     enough = 200
     small_items = False
 
