@@ -23,7 +23,7 @@ from quantize_cli.tasks.boxes.precision import IOUS, Objects, average_precision,
 from quantize_cli.tasks.decisions import class_names
 from quantize_cli.tasks.task import Tally, Task, TaskSetup, row_of_batch, wrong_outputs
 
-_LEAST_SCORE = 0.01  # Fainter boxes add under 0.3 points to COCO's mAP, and much time.
+_LEAST_SCORE = 0.01  # As YOLOX is scored. Fainter boxes take long to suppress.
 _CONFIDENT = 0.25  # The float model's boxes from this score are the ones to be found again.
 _MOST_CANDIDATES = 3000
 _SCORE_BINS = 100  # Counts in bins add up over pictures, which the bootstrap needs.
@@ -40,7 +40,9 @@ _DETRS = (
 class Detections(NamedTuple):
     kept: Boxes
     candidates: Boxes
-    """Before suppression. Both come best first."""
+    """Before suppression. All three come best first."""
+    scored: Boxes
+    """For COCO's mAP: the kept ones or, where none had to be suppressed, even the faintest."""
 
     @property
     def confident(self) -> Boxes:
@@ -96,9 +98,12 @@ class Detect(Task[Detections]):
             boxes = self._decoder.decode(
                 [y.astype(np.float32) if y.dtype == np.float16 else y for y in outputs], feed
             )
-        usable = (boxes.scores >= _LEAST_SCORE) & np.isfinite(boxes.corners).all(axis=1)
+        usable = (boxes.scores > 0) & np.isfinite(boxes.corners).all(axis=1)
         boxes = boxes.where(usable).best_first().where(slice(_MOST_CANDIDATES))
-        return Detections(suppressed(boxes) if self._decoder.overlapping else boxes, boxes)
+        clear = boxes.where(boxes.scores >= _LEAST_SCORE)
+        if not self._decoder.overlapping:
+            return Detections(clear, clear, boxes)
+        return Detections(kept := suppressed(clear), clear, kept)
 
     def tally(self, exact: Detections, found: Detections) -> Tally:
         wanted = exact.confident

@@ -105,3 +105,8 @@ def test_agreement_is_the_precision_against_the_float_boxes(rows, percent):
 def test_a_function_that_returns_no_boxes_scores_and_classes_is_refused(result):
     with pytest.raises(InputError, match="Return three arrays"):
         judge_of("detect", [YOLOX], [FEED], decode=lambda outputs, inputs: result)
+
+
+def test_every_query_of_a_detr_counts_in_the_labelled_score():
+    (found,) = judge_of("detect", [DETR], [FEED], decode="detr").task.read(DETR, FEED)
+    assert (len(found.kept.scores), len(found.scored.scores)) == (1, 5)

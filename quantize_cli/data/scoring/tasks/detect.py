@@ -53,12 +53,12 @@ def scoring(pool: Pool, context: Context, task: Detect) -> Scoring | None:
                 ]
                 for how, to in readings.items()
             }
-            boxes = [item.kept for item in items(task, reference, picks)]
+            boxes = [item.scored for item in items(task, reference, picks)]
             scores = {how: mean_average_precision(boxes, truth) for how, truth in truths.items()}
             best = max(scores, key=scores.__getitem__)
 
             def score(answers: Sequence[Feed]) -> float:
-                found = [item.kept for item in items(task, answers, picks)]
+                found = [item.scored for item in items(task, answers, picks)]
                 return mean_average_precision(found, truths[best])
 
             note = f"The labels' classes were read {best}, which fits the float model's boxes."
