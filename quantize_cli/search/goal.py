@@ -1,5 +1,6 @@
 """What the search aims at: the quality floor, and `--max-drop` if that is set."""
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,8 +11,10 @@ from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.answers import kept
 from quantize_cli.plan.types import Choices
 from quantize_cli.recipe.options import Gates
+from quantize_cli.search.budget import OutOfRuns
 from quantize_cli.search.sensitivity import Sensitivity
 from quantize_cli.search.trials import Trials
+from quantize_cli.support.lazy import evenly
 
 _MARGIN_DB = 1.5
 """The search sees samples that calibration saw, and others come out a little worse."""
@@ -21,6 +24,8 @@ _DISAGREEMENT_SHARE = 0.7
 """The same margin for a task: the share of the allowed disagreement that the search may use."""
 _ROOM_SHARE = 0.5
 """A precaution is given up only if this share of even that is enough."""
+_SECOND_OPINION_SAMPLES = 128  # One trial on these costs far less than a needless search.
+_NEAR_MISS = 2.5  # Times the allowed disagreement. A count of a few events is off by this much.
 _DROP_SHARE = 0.5
 """The share of `--max-drop` that the search may use up, since a task score is noisy."""
 _UNDER_PRUNING_DB = 6.0
@@ -74,3 +79,16 @@ def goal_of(
     scored = replace(trials, reference=model, samples=samples.search, metric=samples.search_metric)
     max_drop = None if scored.metric is None else gates.max_drop
     return Goal(least_db, least_percent, max_drop, scored, f"to reach {' and '.join(aims)}")
+
+
+def with_second_opinion(few: Sensitivity, every: Trials, goal: Goal) -> Sensitivity:
+    """A near miss on a few samples may be chance. If more of them meet the goal, those are used."""
+    samples = evenly(every.samples, _SECOND_OPINION_SAMPLES)
+    if not few.trials.judge.task_steers or len(samples) <= len(few.trials.samples):
+        return few
+    with contextlib.suppress(OutOfRuns):
+        lost, allowed = 100 - (few.together(few.start).percent or 0), 100 - goal.least_percent
+        more = replace(few, trials=replace(every, samples=samples))
+        if allowed < lost < _NEAR_MISS * allowed and goal.is_met(more, few.start):
+            return more
+    return few

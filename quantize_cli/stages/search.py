@@ -13,7 +13,7 @@ from quantize_cli.result import Agreement, Analysis
 from quantize_cli.search.budget import Budget, OutOfRuns, budget_of
 from quantize_cli.search.candidates import Proposal
 from quantize_cli.search.floor import Floor
-from quantize_cli.search.goal import goal_of
+from quantize_cli.search.goal import goal_of, with_second_opinion
 from quantize_cli.search.per_token import with_more_per_token
 from quantize_cli.search.polish import polished
 from quantize_cli.search.ranking import proposed_overrides, ranked_layers
@@ -62,6 +62,7 @@ def _held_to_floor(
             proposal = replace(proposal, choices=with_more_per_token(sensitivity, proposal.choices))
     unpruned = check.source.model if baseline.pruned else None
     goal = goal_of(recipe.gates, sensitivity, check.samples, unpruned)
+    sensitivity = with_second_opinion(sensitivity, trials, goal)
     return Floor(goal, effort.trials, recipe.strategy).hold(sensitivity, proposal)
 
 

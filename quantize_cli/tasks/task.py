@@ -87,7 +87,7 @@ class Task(ABC, Generic[Item]):
     unit: ClassVar[str]
     """What the verdict rests on, in the plural."""
     floor: ClassVar[float]
-    """The agreement in percent that keeps 99% of the labelled score, by the suite `floors`."""
+    """The agreement in percent that keeps about 99% of the labelled score."""
     enough: ClassVar[int] = 30
     """With fewer units, a run warns that it cannot decide."""
     counted: ClassVar[bool] = True
