@@ -12,16 +12,20 @@ import onnx
 from quantize_cli import pipeline
 from quantize_cli.data.sample import DataSource
 from quantize_cli.errors import InputError
-from quantize_cli.graph.load import Source
+from quantize_cli.folder.manifest import written_files
+from quantize_cli.folder.save import check_output_folder
 from quantize_cli.pipeline import Job
-from quantize_cli.recipe.files import Use, default_output
+from quantize_cli.recipe.files import Use, default_output, files_read
 from quantize_cli.recipe.keywords import Settings, StrPath, make_options
 from quantize_cli.recipe.options import Gates, Options
-from quantize_cli.recipe.resolve import Recipe, resolve
+from quantize_cli.recipe.resolve import Recipe, loop_defaults, resolve
 from quantize_cli.result import Analysis, Result, Size
 from quantize_cli.runtime.session import Machine
+from quantize_cli.stages.compare import sizes_of
 from quantize_cli.stages.inputs import refuse_overwriting
 from quantize_cli.stages.load import load_model, workload_for
+from quantize_cli.stages.loops import loop_of
+from quantize_cli.stages.verify import part_reports
 from quantize_cli.support.atomic import check_writable, staging_folder
 from quantize_cli.support.scratch import ScratchFile
 from quantize_cli.verify.gates import check_agreement, check_measurable
@@ -41,11 +45,11 @@ def quantize(
     """Quantize a model, check the result, and write it if it passes.
 
     Args:
-        model: A path, or an `onnx.ModelProto`, which is left as it is.
+        model: The path of a file or an exported folder, or an `onnx.ModelProto`, left as it is.
         data: Calibration samples: whatever `--data` takes, arrays, an iterable of feeds, or an
             onnxruntime `CalibrationDataReader`. By default, those in `calibration_data/`.
-        output: A path or a binary file object. By default `<stem>.int8.onnx` beside the model;
-            a model in memory has no such place, and is then measured but not written.
+        output: A path or a binary file object. By default `<stem>.int8.onnx` or `<folder>.int8`,
+            beside the model. A model in memory is then measured but not written.
         eval_data: Samples for the check, instead of some held out of `data`.
         skip_existing: Keep an output that was made from the same model, data and options.
         **options: Any option of the command line, with underscores: `min_sqnr=25`.
@@ -64,8 +68,8 @@ def quantize(
     _check_writes(
         destination, given, recipe.options, {**options, "data": data, "eval_data": eval_data}
     )
-    job = _job(load_model(given), data, eval_data, recipe)
-    check_measurable(job.check, recipe)
+    job = _job(given, data, eval_data, options)
+    check_measurable(job.check, job.recipe)
     if isinstance(destination, Path):
         return (_kept(job, destination) if skip_existing else None) or pipeline.run(
             job, destination
@@ -89,11 +93,10 @@ def compare(
 
     The arguments and errors are those of `quantize`. The status is "ok" or "gate_missed".
     """
-    recipe = checked_recipe(options)
-    source, candidate = load_model(_path_or_proto(model)), load_model(_path_or_proto(other))
-    reading = dataclasses.replace(recipe.data, compares=True, scores_search=False)
-    job = _job(source, data, eval_data, dataclasses.replace(recipe, data=reading))
-    check_measurable(job.check, recipe)
+    has_driver = checked_recipe(options).task.driver is not None
+    given, candidate = _path_or_proto(model), load_model(_path_or_proto(other), has_driver)
+    job = _job(given, data, eval_data, options, compares=True)
+    check_measurable(job.check, job.recipe)
     return dataclasses.replace(pipeline.compare(job, candidate), output=candidate.label)
 
 
@@ -111,7 +114,7 @@ def analyze(
     recipe = checked_recipe(options)
     given = _path_or_proto(model)
     _check_writes(None, given, recipe.options, {**options, "data": data, "eval_data": eval_data})
-    job = _job(load_model(given), data, eval_data, recipe)
+    job = _job(given, data, eval_data, options)
     check_agreement(job.check)
     return pipeline.analyze(job)
 
@@ -163,31 +166,59 @@ def _check_writes(
     written = [Use(path, "a statistics file") for path in options.stats]
     written += [Use(destination, "the output")] if isinstance(destination, Path) else []
     refuse_overwriting(written, [model] if isinstance(model, Path) else [], settings)
-    if isinstance(destination, Path):
+    if isinstance(model, Path) and os.path.isdir(model) and destination is not None:
+        if not isinstance(destination, Path):
+            raise InputError(f"{model}: is a folder, which a file object cannot hold. Pass a path.")
+        check_output_folder(destination, model)
+    elif isinstance(destination, Path):
         check_writable(destination)
     if len(options.stats) == 1 and not os.path.exists(options.stats[0]):
         check_writable(options.stats[0])
 
 
 def _job(
-    source: Source, data: DataSource | None, eval_data: DataSource | None, recipe: Recipe
+    model: Path | onnx.ModelProto,
+    data: DataSource | None,
+    eval_data: DataSource | None,
+    given: Mapping[str, object],
+    compares: bool = False,
 ) -> Job:
-    work = workload_for(source, data, eval_data, recipe, _machine(recipe.options))
-    return Job(source, work.samples, recipe, work.driver, work.setup, work.task)
+    recipe = checked_recipe(given)
+    read = files_read({"data": data, "eval_data": eval_data, "labels": given.get("labels")})
+    unwanted = [*(use.path for use in read), *recipe.options.stats]
+    source = load_model(model, recipe.task.driver is not None, unwanted)
+    if recipe.task.driver is None and (loop := loop_of(source)):
+        named = {name: value for name, value in given.items() if value is not None}
+        recipe = checked_recipe(loop_defaults(recipe.options, loop == "causal") | named)
+    if compares:
+        reading = dataclasses.replace(recipe.data, compares=True, scores_search=False)
+        recipe = dataclasses.replace(recipe, data=reading)
+    samples, driver, setup, task = workload_for(
+        source, data, eval_data, recipe, _machine(recipe.options)
+    )
+    return Job(source, samples, recipe, driver, setup, task)
 
 
 def _kept(job: Job, output: Path) -> Result | None:
     """The result for an existing output that needs no remaking, or else None."""
     try:
-        existing = load_model(output)
+        existing = load_model(output, job.recipe.task.driver is not None)
     except InputError:
         return None
     if not job.record().items() <= existing.model.metadata_props.items():
         return None
+    if not all((output / file).exists() for file in written_files(output) or ()):
+        return None
     if job.recipe.gates == Gates():
         size = Size(job.source.size, existing.size)
         target = job.recipe.format.target.name
-        result = Result(status="ok", model=job.source.label, target=target, size=size)
+        result = Result(
+            status="ok",
+            model=job.source.label,
+            target=target,
+            size=size,
+            parts=part_reports(job.source, sizes_of(existing)),
+        )
     else:
         # The file may never have been held to these gates, or not on this evaluation data.
         result = pipeline.compare(job, existing)

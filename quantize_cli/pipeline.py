@@ -15,8 +15,10 @@ from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.emit.provenance import record_of
 from quantize_cli.errors import QuantizeError, printable
+from quantize_cli.folder.save import StagedFolder, staged_folder
+from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.load import Source
-from quantize_cli.graph.save import staged
+from quantize_cli.graph.save import Staged, staged
 from quantize_cli.plan.types import all_float
 from quantize_cli.recipe.resolve import Recipe, idle_options
 from quantize_cli.result import Analysis, Result
@@ -69,7 +71,7 @@ def run(job: Job, output: Path | None) -> Result:
         proposal = searched(proposal, baseline, job.check, recipe)
         candidate = proposal.candidates.build(proposal.choices)
         candidate.model.metadata_props.update(job.record())
-        with staged(candidate.model, output) as file:
+        with _staged(candidate.model, job.source, output) as file:
             result = verified(job.check, baseline, proposal, candidate, file)
             result = replace(
                 result, output=str(output) if output else None, method=recipe.ranges.method
@@ -92,6 +94,14 @@ def compare(job: Job, other: Source) -> Result:
         job.check.refuse_useless_score()
         result = _verdict(compared(job.check, other), other.model, (), job)
     return replace(result, seconds=time.perf_counter() - started)
+
+
+def _staged(
+    model: ir.Model, source: Source, output: Path | None
+) -> contextlib.AbstractContextManager[Staged | StagedFolder]:
+    if isinstance(source, FolderSource):
+        return staged_folder(model, source, output)
+    return staged(model, output)
 
 
 def _verdict(result: Result, model: ir.Model, doubts: Sequence[str], job: Job) -> Result:

@@ -40,6 +40,18 @@ class Speed:
     rounds: int
     threads: int
     provider: str
+    phases: Mapping[str, "Speed"] = field(default_factory=dict)
+    """For a generation loop: the "prompt", with any encoder, and "each token" after it."""
+
+
+@dataclass(frozen=True)
+class PartReport:
+    """One file of a folder."""
+
+    name: str
+    """Its stem, with which the names of its layers start if there are several files."""
+    file: str
+    size: Size
 
 
 @dataclass(frozen=True)
@@ -227,6 +239,8 @@ class Result:
     exhibits: tuple[Exhibit, ...] = field(default=(), repr=False)
     search_runs: int = 0
     """The model runs that the quality floor's search spent."""
+    parts: tuple[PartReport, ...] = ()
+    """For a folder: its quantized files."""
 
     @property
     def exit_code(self) -> int:

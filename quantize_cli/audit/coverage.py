@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import all_values
+from quantize_cli.graph.edit import all_values, attribute
 
 _LEAST_WEIGHT = 64  # Smaller constants are settings, or too few to matter.
+_PACKED = ("MatMulNBits", "GatherBlockQuantized")
+_ANGLES = ("GroupQueryAttention", "RotaryEmbedding")  # Their constants are sines and cosines.
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,20 @@ def coverage_of(model: ir.Model) -> Coverage:
             continue
         if sum(size > 1 for size in tensor.shape.numpy()) < 2 or _is_scale(value):
             continue  # Biases, norms and scales are meant to stay floats.
+        if all(node.op_type in _ANGLES for node in readers):
+            continue
         if tensor.dtype.is_floating_point() and tensor.dtype.bitwidth > 8:
             in_float[f"{readers[0].domain}.{readers[0].op_type}".lstrip(".")] += tensor.size
         elif (
             tensor.dtype not in (ir.DataType.BOOL, ir.DataType.STRING)
             and tensor.dtype.bitwidth <= 8
         ):
-            quantized += tensor.size
+            bits = (attribute(x, "bits", 4) for x in readers if x.op_type == "MatMulNBits")
+            quantized += tensor.size * 8 // next(bits, 8)
     return Coverage(quantized, in_float)
 
 
 def _is_scale(value: ir.Value) -> bool:
-    return all(index and node.op_type == "DequantizeLinear" for node, index in value.uses())
+    uses = value.uses()
+    packed = any(node.op_type in _PACKED and index >= 2 for node, index in uses)
+    return packed or all(index and node.op_type == "DequantizeLinear" for node, index in uses)

@@ -53,7 +53,9 @@ class InspectedLayer:
         scales = "dynamic" if self.dynamic else "static"
         width = str(self.activation_type).removeprefix("u")
         same = (r for r in rows if (r.input_scales, f"int{r.input_bits}") == (scales, width))
-        precision = next(same, next(row for row in rows if not row.is_integer)).name
+        in_blocks = str(self.granularity).startswith("blocks")
+        others = sorted((x for x in rows if not x.is_integer), key=lambda x: x.blocks != in_blocks)
+        precision = next(same, others[0]).name
         kernel = self.kernel, self.integer_kernel
         return LayerReport(self.name, self.op_type, self.parameters, precision, *kernel)
 

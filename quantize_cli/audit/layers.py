@@ -51,7 +51,8 @@ class StoredLayer:
             return None
         if self.node.op_type in _QUANTIZES_ITS_INPUT:
             return ir.DataType.UINT8
-        dequantize = made_by(self.data, DQ)
+        # A weight that is cast is restored at load, and the layer then computes in float.
+        dequantize = None if self.step("Cast") else made_by(self.data, DQ)
         return dtype_of(dequantize.inputs[0] if dequantize else self.data)
 
     @property

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.calibrate.rows import RowSample
@@ -40,15 +41,24 @@ def collect(
 def observe(
     model: ir.Model, tensors: Collection[str], run: Pass, visit: Callable[[int, Feed], Outcome]
 ) -> Iterator[Outcome]:
-    """`visit(index, tensors)` for each sample, on worker threads, with padded tokens left out."""
-    spatial = {layer.input for layer in find_layers(model).values() if layer.kind == "conv"}
+    """`visit(index, tensors)` for each sample, on worker threads, with padded tokens left out.
+
+    Twins each get the rows of both.
+    """
+    layers = find_layers(model)
+    spatial = {layer.input for layer in layers.values() if layer.kind == "conv"}
+    twins = {
+        (layers[x.follows].input, x.input): x.weight.inputs for x in layers.values() if x.follows
+    }
 
     def show(index: int, feed: Feed, taps: Feed) -> Outcome:
         real = real_tokens(feed)
-        return visit(
-            index,
-            {name: x if name in spatial else drop_padding(x, real) for name, x in taps.items()},
-        )
+        taps = {name: x if name in spatial else drop_padding(x, real) for name, x in taps.items()}
+        for (first, second), width in twins.items():
+            if first != second and first in taps and second in taps:
+                rows = [taps[name].reshape(1, -1, width) for name in (first, second)]
+                taps[first] = taps[second] = np.concatenate(rows, axis=1)
+        return visit(index, taps)
 
     try:
         yield from run.taps(model, tensors, show)

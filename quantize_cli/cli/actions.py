@@ -7,7 +7,7 @@ from typing import Any
 
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.outcome import attempt, publish
-from quantize_cli.recipe.files import Use
+from quantize_cli.recipe.files import Use, beside
 from quantize_cli.recipe.keywords import READERS, make_options
 
 
@@ -43,7 +43,7 @@ def analyze_model(models: Sequence[Path], settings: Mapping[str, Any], console: 
     from quantize_cli.report.analysis import analysis_json, analysis_text
 
     model = models[0]
-    output = Path(settings.get("output", model.parent / f"{model.stem}.overrides.toml"))
+    output = Path(settings.get("output", beside(model, "overrides.toml")))
     written = [Use(output, "the overrides file to write")]
     refuse_losses(written, models, settings, *_statistics(settings))
     overrides_file.check(output)

@@ -88,7 +88,7 @@ def _without_own_outputs(models: Sequence[Path], console: Console) -> Sequence[P
 def _output_of(model: Path, settings: Mapping[str, Any], options: Options) -> Path:
     if "output" in settings:
         written: str = settings["output"]
-        if written == "-" or written.endswith(("/", os.sep)):
+        if written == "-" or (written.endswith(("/", os.sep)) and not os.path.isdir(model)):
             raise InputError(
                 f"--output {written}: expected a file. For a folder, use --output-dir."
             )

@@ -10,7 +10,9 @@ _READING = ("Data", "Images", "Text", "Task", "threads", "provider")
 _PRINTING = ("json", "config", "quiet", "verbose")
 
 _OVERRIDES_OUTPUT = dataclasses.replace(
-    FLAGS["output"], help="The overrides file. Default: <stem>.overrides.toml beside the model."
+    FLAGS["output"],
+    metavar="FILE",
+    help="The overrides file. Default: <stem>.overrides.toml beside the model.",
 )
 _FLOORS = [
     dataclasses.replace(FLAGS[name], help=f"The {figure} that the overrides should reach.")
@@ -68,11 +70,12 @@ ROOT = Command(
     subcommands=SUBCOMMANDS,
     examples=[
         "quantize model.onnx --method kl",
+        "quantize whisper-tiny/ --data speech/ --min-agreement 97",
+        "quantize smollm2/ --data articles.txt --weights int4",
         "quantize resnet.onnx --data photos/ --preprocess imagenet",
         "quantize encoder.onnx --data sentences.txt --tokenizer tokenizer.json",
         "quantize model.onnx --data samples.npy --min-sqnr 25 --report report.html",
         "quantize yolo.onnx --data photos/ --pixel-range 1 --decode yolov8 --min-agreement 90",
         "quantize models/*.onnx --output-dir out/ --skip-existing",
-        "quantize decoder.onnx --mode weights --weights int4",
     ],
 )

@@ -46,7 +46,9 @@ def _one_of(name: str, help: str) -> Flag:
 
 GROUPS: dict[str, tuple[Flag, ...]] = {
     "Output": (
-        Flag("output", "FILE", "Where to write. Default: <stem>.int8.onnx beside the model.", "-o"),
+        Flag(
+            "output", "PATH", "Where to write. Default: <stem>.int8.onnx, or <folder>.int8.", "-o"
+        ),
         Flag("output_dir", "DIR", "Write into this folder, creating it if need be."),
         Flag("skip_existing", None, "Keep an output made from the same model, data and options."),
         _many("report", "FILE", "Write a .json, .html or .md report."),
@@ -91,6 +93,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("alphabet", "FILE", "The characters of a CTC model. Default: its own list."),
         _many("state", "INPUT=OUTPUT", "This output is that input of a stream's next call."),
         _many("outputs", "GLOB", "Judge only these outputs. The others stay in the file."),
+        Flag("driver", "FILE.py:NAME", "A function that runs the models on one sample."),
     ),
     "Ranges": (
         _one_of("method", "How activation thresholds are chosen"),
@@ -111,7 +114,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         _one_of("weights", "Weight type"),
         Flag("block_size", "N", "int4 weights that share a scale."),
         _one_of("activations", "Activation type"),
-        _one_of("form", "Plain Q/DQ (the default with a --method), or the fastest operators"),
+        _one_of("form", "Plain Q/DQ, any standard operators, or onnxruntime's own too"),
         Flag("simulate_bits", "N", "Write a fake-quantized model of 2 to 16 bits, for study."),
     ),
     "Speed": (

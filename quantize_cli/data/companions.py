@@ -15,7 +15,7 @@ from quantize_cli.recipe.options import TaskOptions
 from quantize_cli.tasks import LAYOUTS
 from quantize_cli.tasks.task import TaskSetup
 
-_ALPHABETS = ("tokenizer.json", "vocab.json", "tokens.txt")
+_ALPHABETS = ("vocab.json", "tokens.txt")
 
 
 def setup_from(context: Context, options: TaskOptions, metadata: Mapping[str, str]) -> TaskSetup:
@@ -23,9 +23,7 @@ def setup_from(context: Context, options: TaskOptions, metadata: Mapping[str, st
     def alphabet() -> Sequence[str]:
         if options.alphabet is None and "character" in metadata:
             return symbols_in(metadata["character"], "The model's metadata")
-        named = context.options.tokenizer
-        tokenizer = named / "tokenizer.json" if named and named.is_dir() else named
-        paths = options.alphabet, tokenizer, *map(context.beside_model, _ALPHABETS)
+        paths = options.alphabet, context.tokenizer_file(), *map(context.beside_model, _ALPHABETS)
         path = next(filter(None, paths), None)
         return read_alphabet(path, context) if path else ()
 
@@ -36,6 +34,7 @@ def setup_from(context: Context, options: TaskOptions, metadata: Mapping[str, st
         alphabet=alphabet,
         decode=_decoder(options.decode),
         bgr=context.options.bgr,
+        loop=context.loop,
     )
 
 

@@ -22,6 +22,7 @@ from quantize_cli.data.sources import DEFAULT_FOLDER, Pool, as_paths, open_defau
 from quantize_cli.data.synthetic import made_up
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Feed, TensorSpec
+from quantize_cli.recipe.files import stem_of
 from quantize_cli.recipe.resolve import DataOptions
 from quantize_cli.tasks.task import Task
 
@@ -177,7 +178,7 @@ def _briefly(remarks: Sequence[str], most: int = 12) -> tuple[str, ...]:
 
 def _no_data(context: Context) -> InputError:
     model = context.model_path
-    folder = Path(DEFAULT_FOLDER) / (model.stem if model else "")
+    folder = Path(DEFAULT_FOLDER) / (stem_of(model) if model else "")
     compares = context.options.compares
     wanted = "are no samples to compare on" if compares else "is no calibration data"
     without = "Quantizing with --mode dynamic or weights needs none; " * (not compares)

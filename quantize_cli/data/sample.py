@@ -9,16 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
-import numpy as np
-
 from quantize_cli.data.preprocess.geometry import Landing
 from quantize_cli.drivers.state import State
 from quantize_cli.errors import InputError
-from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
+from quantize_cli.numerics.tensors import Array, Feed, TensorSpec, hash_feed
 from quantize_cli.recipe.resolve import DataOptions
 from quantize_cli.support.files import read_config
 from quantize_cli.support.lazy import Lazy
-from quantize_cli.tasks.task import Metric
+from quantize_cli.tasks.task import Loop, Metric
 
 
 class UnfedInputs(InputError):
@@ -95,6 +93,12 @@ class Context:
     """Whether a sample is a stream's whole sequence. `inputs` then leaves out the states."""
     splits_pairs: bool = False
     """Whether the two texts of a row are two samples, as an embedding model takes them."""
+    loop: Loop | None = None
+    """The kind of job, if it has many calls. `inputs` are then those of its first."""
+
+    def tokenizer_file(self) -> Path | None:
+        path = self.options.tokenizer or self.beside_model("tokenizer.json")
+        return path / "tokenizer.json" if path and path.is_dir() else path
 
     def beside_model(self, name: str) -> Path | None:
         folders = companion_folders(self.model_path) if self.model_path else []
@@ -138,21 +142,14 @@ class Samples:
 
 def companion_folders(model: Path) -> list[Path]:
     """Where a model's other files lie. Hub repositories keep them above their `onnx` folder."""
+    if model.is_dir():
+        return [model]
     folder = model.absolute().parent
     return [model.parent, *([folder.parent] if folder.name == "onnx" else [])]
 
 
 def feeds_of(samples: Sequence[Sample]) -> Sequence[Feed]:
     return Lazy(len(samples), lambda index: samples[index].read())
-
-
-def hash_feed(feed: Feed) -> str:
-    digest = hashlib.sha256()
-    for name, values in sorted(feed.items()):
-        plain = values.astype(str) if values.dtype == object else values
-        digest.update(repr((name, plain.dtype.str, plain.shape)).encode())
-        digest.update(np.ascontiguousarray(plain).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
 
 
 def hash_text(*parts: object) -> str:

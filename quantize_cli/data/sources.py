@@ -13,7 +13,9 @@ from quantize_cli.data.readers import Reader, all_readers, reader_for
 from quantize_cli.data.sample import Context, DataSource, Sample, UnfedInputs
 from quantize_cli.data.shaping.batches import fill_batches, side_by_side
 from quantize_cli.data.shaping.conform import show_inputs
+from quantize_cli.data.unread import folder_files, named_file
 from quantize_cli.errors import InputError
+from quantize_cli.recipe.files import stem_of
 from quantize_cli.support.files import list_files
 from quantize_cli.support.lazy import chain
 
@@ -70,10 +72,10 @@ def open_default(context: Context) -> Pool | None:
     """The model's own folder under calibration_data, or else the loose files there."""
     model = context.model_path
     roots = default_folders([model] if model else [])
-    places = [(root / model.stem, True) for root in roots] if model else []
+    places = [(root / stem_of(model), True) for root in roots] if model else []
     for folder, nested in places + [(root, False) for root in roots]:
         files = list_files(folder, nested=nested) if os.path.isdir(folder) else []
-        if _by_reader(files, context):
+        if files if context.loop == "user" else _by_reader(files, context):
             samples = fill_batches(_read_folder(folder, files, context), context)
             return Pool(str(folder), samples, folders=(folder,))
     return None
@@ -131,6 +133,8 @@ def _read_path(given: str, context: Context) -> Sequence[Sample]:
         raise InputError(f"{given or repr(given)}: no such file or folder. Check the path.")
     if path.is_dir():
         return _read_folder(path, list_files(path), context)
+    if context.loop == "user" and path.is_file():
+        return named_file(path, context)
     reader = reader_for(path.suffix, context)
     if reader is None or not path.is_file():
         raise InputError(f"{path}: is not a kind of file that can be read. {_what_is_read()}")
@@ -156,6 +160,8 @@ def _is_companion(path: Path, reader: Reader | None, context: Context) -> bool:
 
 
 def _read_folder(folder: Path, files: Sequence[Path], context: Context) -> Sequence[Sample]:
+    if context.loop == "user":
+        return folder_files(folder, files, context)
     found = _by_reader(files, context)
     if not found:
         raise InputError(f"{folder}: holds no samples. {_what_is_read()}")

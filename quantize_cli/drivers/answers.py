@@ -13,12 +13,12 @@ from quantize_cli.support.lazy import Lazy
 _MEMORY_BYTES = 32 << 20  # Beyond this, reading from disk is the price of flat memory.
 
 
-def kept(answers: Iterable[Feed]) -> Sequence[Feed]:
+def kept(answers: Iterable[Feed], memory_bytes: int | None = None) -> Sequence[Feed]:
     samples: list[dict[str, Array | ir.TensorProtocol]] = []
     held = 0
     for answer in answers:
         held += sum(values.nbytes for values in answer.values())
-        spill = held > _MEMORY_BYTES
+        spill = held > (_MEMORY_BYTES if memory_bytes is None else memory_bytes)
         samples.append(
             {k: stash(y) if spill and y.dtype.kind in "fiub" else y for k, y in answer.items()}
         )

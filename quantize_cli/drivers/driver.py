@@ -1,10 +1,11 @@
-"""What every driver offers. A kind of driver is a subclass with `answer` and `calls`."""
+"""What every driver offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import ClassVar, Self, TypeAlias
 
 import onnx_ir as ir
 
@@ -17,6 +18,8 @@ from quantize_cli.runtime.session import Machine, Optimize, RunError, Session, w
 from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
 
+Opener: TypeAlias = Callable[[ir.Model | Path], Session]
+
 
 @dataclass(frozen=True)
 class Driver(ABC):
@@ -24,21 +27,49 @@ class Driver(ABC):
     unread: frozenset[str] = frozenset()
     """Outputs that `answers` leaves out."""
 
-    @abstractmethod
-    def answer(self, session: Session, sample: Feed) -> Feed:
-        """Make the calls that one sample needs, and return what the user's program would read."""
+    side_by_side: ClassVar[bool] = True
+    """Whether several samples may be answered at once."""
 
     @abstractmethod
+    def answerer(self, model: ir.Model | Path, open_session: Opener) -> Callable[[Feed], Feed]:
+        """A function that makes one sample's calls, and returns what the user's program reads."""
+
+    @abstractmethod
+    def tapping(
+        self,
+        model: ir.Model,
+        samples: Sequence[Feed],
+        label: str,
+        batch_size: int = 1,
+        optimize: Optimize = "all",
+    ) -> Pass:
+        """A way to read inner tensors on these samples, in this model or a rewrite of it."""
+
     def calls(self, model: ir.Model, samples: Sequence[Feed]) -> Sequence[Feed]:
-        """The feeds that the float model gets on these samples, which are the calibration data."""
+        """The feeds that the float model gets on these samples. None for a job of many shapes."""
+        return ()
 
     def length(self, sample: Feed) -> int:
-        """How many calls the sample takes."""
+        """How many of the tapping pass's feeds the sample makes."""
         return 1
+
+    def briefly(self) -> Self:
+        """For calibration and the search, which may do without a part of each answer."""
+        return self
 
     def load(self, model: ir.Model | Path, optimize: Optimize = "all") -> Callable[[Feed], Feed]:
         """A function that answers one sample on all cores, as the model would in service."""
-        return partial(self.answer, Session(model, self.machine, optimize))
+        return self.answerer(model, partial(Session, machine=self.machine, optimize=optimize))
+
+    def timed(self, model: ir.Model | Path, sample: Feed) -> Callable[[], Mapping[str, float]]:
+        """The job to time. It returns the seconds of its phases, if it has any."""
+        answer = self.load(model)
+
+        def job() -> Mapping[str, float]:
+            answer(sample)
+            return {}
+
+        return job
 
     def answers(
         self,
@@ -51,14 +82,35 @@ class Driver(ABC):
 
         A model in memory gets the same random numbers as every other, so that they can be compared.
         """
-        session = worker_session(_repeatable(model), self.machine, optimize)
+        answer = self.answerer(_repeatable(model), self.opener(optimize))
 
         def work(index: int) -> Feed:
-            answer = self.answer(session, samples[index])
-            return as_arrays({name: y for name, y in answer.items() if name not in self.unread})
+            found = answer(samples[index])
+            return as_arrays({name: y for name, y in found.items() if name not in self.unread})
 
-        found = ordered_map(work, range(len(samples)), self.machine.threads)
+        found = ordered_map(work, range(len(samples)), self.workers)
         return iter(found if label is None else track(found, label, len(samples)))
+
+    @property
+    def workers(self) -> int:
+        return self.machine.threads if self.side_by_side else 1
+
+    def opener(self, optimize: Optimize) -> Opener:
+        """For a pass over many samples."""
+        make = worker_session if self.side_by_side else Session
+        return lambda model: make(model, self.machine, optimize)
+
+
+class OneSession(Driver):
+    """Runs one file, on feeds that can be listed ahead."""
+
+    @abstractmethod
+    def answer(self, session: Session, sample: Feed) -> Feed: ...
+
+    def answerer(self, model: ir.Model | Path, open_session: Opener) -> Callable[[Feed], Feed]:
+        if isinstance(model, Path) and model.is_dir():  # A folder that was just written.
+            (model,) = model.rglob("*.onnx")
+        return partial(self.answer, open_session(model))
 
     def tapping(
         self,
@@ -68,7 +120,6 @@ class Driver(ABC):
         batch_size: int = 1,
         optimize: Optimize = "all",
     ) -> Pass:
-        """A way to read inner tensors on these samples, in this model or a rewrite of it."""
         return Pass(self.calls(model, samples), self.machine, label, batch_size, optimize)
 
 

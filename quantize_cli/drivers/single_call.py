@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from quantize_cli.drivers.driver import Driver
+from quantize_cli.drivers.driver import OneSession
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.runtime.session import Session
 
 
-class SingleCall(Driver):
+class SingleCall(OneSession):
     def answer(self, session: Session, sample: Feed) -> Feed:
         return session.run(sample)
 

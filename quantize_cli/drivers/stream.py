@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.drivers.answers import as_arrays, kept
-from quantize_cli.drivers.driver import Driver, unusable_sample
+from quantize_cli.drivers.driver import OneSession, unusable_sample
 from quantize_cli.drivers.state import State
 from quantize_cli.graph.draws import with_fixed_draws
 from quantize_cli.numerics.tensors import Array, Feed
@@ -20,7 +20,7 @@ _CALIBRATION_CALLS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class Streaming(Driver):
+class Streaming(OneSession):
     """Each array of a sample has time as an added first axis."""
 
     states: Sequence[State]

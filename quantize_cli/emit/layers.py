@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.emit.ort_cpu.matmul_integer import write_matmul_integer
+from quantize_cli.emit.ort_cpu.matmul_nbits import rows_of_blocks, write_matmul_nbits
 from quantize_cli.emit.writer import Writer
 from quantize_cli.graph.edit import input_at, is_op
 from quantize_cli.graph.rewrite import operand
@@ -36,6 +37,13 @@ def _write_qdq(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLaye
         node.replace_input_with(weight.index, writer.kernel_weight(codes, local))
 
 
+def _write_blocks(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLayer) -> None:
+    if numbers.weights[0].packed_bits:
+        write_matmul_nbits(writer, node, layer, numbers.weights[0])
+    else:
+        _write_qdq(writer, node, layer, numbers)
+
+
 def _write_stored(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLayer) -> None:
     for weight, codes in zip(layer.weights, numbers.weights, strict=True):
         node.replace_input_with(weight.index, writer.stored_weight(codes))
@@ -60,6 +68,7 @@ def _by_token(writer: Writer, x: ir.Value, form: TokenScale) -> tuple[ir.Value, 
 
 WRITERS: Mapping[str, Callable[[Writer, ir.Node, Layer, RoundedLayer], None]] = {
     "qdq": _write_qdq,
+    "blocks": _write_blocks,
     "stored": _write_stored,
     "per-token": _write_per_token,
     "matmul-integer": write_matmul_integer,
@@ -104,12 +113,18 @@ def _write_table(
     table = writer.before(node).const(weight.codes)
     node.replace_input_with(0, table if weight.axis == 0 else writer.op("Transpose", table))
     column = weight.scale.reshape(-1, *[1] * (len(weight.codes.shape) - 1))
-    scales = writer.op("Gather", column, node.inputs[1])
+    scales = None if weight.block else writer.op("Gather", column, node.inputs[1])
 
     def dequantize(codes: ir.Value) -> ir.Value:
-        rows = writer.op("Mul", writer.to_float(codes), scales)
+        rows = (
+            rows_of_blocks(writer, codes, operand(node, 1), weight)
+            if scales is None
+            else writer.op("Mul", writer.to_float(codes), scales)
+        )
         return rows if tie is None else writer.op("Mul", rows, tie.factors)
 
     gathered = node.outputs[0]
     writer.after(node).intercept(gathered, dequantize)
     gathered.type = ir.TensorType(weight.codes.dtype)
+    if weight.block:
+        gathered.shape = None

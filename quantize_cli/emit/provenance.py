@@ -14,6 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from quantize_cli.data.sample import Samples
+from quantize_cli.folder.manifest import written_files
 from quantize_cli.graph.load import Source
 from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.resolve import default_form
@@ -28,9 +29,9 @@ _WITHOUT_EFFECT = frozenset({"batch_size", "threads", "stats", "min_speedup", "m
 
 
 def is_own_output(path: Path) -> bool:
-    """Whether any version of this tool wrote the file. False for one that cannot be read."""
+    """Whether any version of this tool wrote the file or folder. False if it cannot be read."""
     if not path.is_file():
-        return False
+        return written_files(path) is not None
     try:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
     except (OSError, DecodeError):
@@ -68,8 +69,8 @@ def _effective_options(options: Options) -> dict[str, object]:
         recorded["preprocess"] = _content_hash(Path(options.preprocess))
     if len(options.stats) > 1:  # One file is only a cache; several stand in for the data.
         recorded["stats"] = [_content_hash(path) for path in options.stats]
-    for name, function in (("metric", options.metric), ("decode", options.decode)):
-        if function is not None:
+    for name in ("metric", "decode", "driver"):
+        if (function := getattr(options, name)) is not None:
             recorded[name] = _function_identity(function)
     return {name.replace("_", "-"): value for name, value in recorded.items()}
 

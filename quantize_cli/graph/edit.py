@@ -99,7 +99,7 @@ class Builder:
         self._taken = {name_of(value) for value in all_values(model)}
         self._taken.update(name_of(node) for node in model.graph.all_nodes())
         self._counts: dict[str, int] = {}
-        self._graph = model.graph
+        self._graph, self._imports = model.graph, model.opset_imports
         self._next: ir.Node | None = None
         self._last: ir.Node | None = None
 
@@ -161,6 +161,12 @@ class Builder:
         self, op_type: str, *inputs: ir.Value | Array | np.generic | None, **attributes: Any
     ) -> ir.Value:
         return self.node(op_type, *inputs, **attributes).outputs[0]
+
+    def make_contrib(self, node: ir.Node) -> ir.Node:
+        """Put a node into the domain of onnxruntime's own operators."""
+        node.domain = "com.microsoft"
+        self._imports.setdefault(node.domain, 1)
+        return node
 
     def reduce(self, op_type: str, x: ir.Value, axis: int, keepdims: int = 1) -> ir.Value:
         """A reduction, whose axes became an input in opset 13 (ReduceSum) or 18 (the rest)."""

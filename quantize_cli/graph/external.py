@@ -24,6 +24,10 @@ class ExternalData:
     def size(self) -> int:
         return sum(file.stat().st_size for file in set(self._files.values()))
 
+    @property
+    def locations(self) -> tuple[str, ...]:
+        return tuple(self._files)
+
     def locate(self, tensor: onnx.TensorProto, length: int) -> tuple[Path, int]:
         """The file and offset of a tensor's `length` bytes, which are known to be there."""
         entries = protos.external_entries(tensor)
@@ -75,7 +79,7 @@ class ExternalData:
                     f"Copy or download it into {folders[0]}."
                 )
             file = found[0].resolve()
-            if not any(map(file.is_relative_to, folders + _hub_blobs(folders[0]))):
+            if not any(map(file.is_relative_to, folders + hub_blobs(folders[0]))):
                 raise self._outside(location)
             with file.open("rb") as stream:
                 start = stream.read(len(LFS_POINTER))
@@ -108,6 +112,6 @@ def _is_plain_relative(location: object) -> bool:
     return not path.anchor and ".." not in path.parts
 
 
-def _hub_blobs(folder: Path) -> list[Path]:
+def hub_blobs(folder: Path) -> list[Path]:
     """In a Hugging Face cache, every file under `snapshots` is a link into `blobs`."""
     return [above.parent / "blobs" for above in folder.parents if above.name == "snapshots"]

@@ -46,6 +46,8 @@ class Source:
     model: ir.Model
     size: int
     sha256: str
+    data_files: tuple[str, ...] = ()
+    """Where its external data lies, as the model names it."""
 
 
 def read_model(
@@ -67,15 +69,13 @@ def read_model(
         raise InputError(
             f"{label}: is not a valid ONNX model: {_root_cause(error)}. Export it again."
         ) from error
-    return Source(label, path, loaded, size + external.size, digest.hexdigest())
+    return Source(label, path, loaded, size + external.size, digest.hexdigest(), external.locations)
 
 
 def _read(path: Path) -> bytes:
     try:
         if path.is_dir():
-            inside = sorted(path.glob("*.onnx")) or sorted(path.glob("*/*.onnx"))
-            example = f", such as {inside[0]}" if inside else ""
-            raise InputError(f"{path}: is a folder. Pass an .onnx file{example}.")
+            raise InputError(f"{path}: is a folder, where an .onnx file was expected.")
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: is a device or a pipe. Save the model to a file first.")
         if path.stat().st_size >= _PROTOBUF_LIMIT:

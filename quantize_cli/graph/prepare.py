@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import remove_unused
+from quantize_cli.graph.parts import is_joined, joined, parts_of
 from quantize_cli.graph.passes.constants import lift_constants
 from quantize_cli.graph.passes.duplicates import merge_duplicates
 from quantize_cli.graph.passes.float32 import compute_in_float32
@@ -47,6 +48,9 @@ def prepare(model: ir.Model, opset: int = 13, *, rewrite: bool = True) -> ir.Mod
 
     Without `rewrite`, only what quantization cannot do without is changed.
     """
+    if is_joined(model):
+        opset = max(opset, model.opset_imports.get("", 0))
+        return joined({n: prepare(x, opset, rewrite=rewrite) for n, x in parts_of(model).items()})
     prepared = model.clone()
     inline_functions(prepared)
     name_everything(prepared)

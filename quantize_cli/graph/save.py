@@ -61,9 +61,15 @@ def staged(model: ir.Model, output: Path | None) -> Iterator[Staged]:
     with atomic.staging_folder(destination) as folder:
         path = folder / "model.onnx"
         with atomic.explaining(destination):
-            data = _write(model, path)
-        _check(model, path)
+            data = write_checked(model, path)
         yield Staged(path, sum(file.stat().st_size for file in folder.iterdir()), data, output)
+
+
+def write_checked(model: ir.Model, path: Path, data_name: str | None = None) -> Path | None:
+    """Returns the external data file, if one was needed or `data_name` asks for one."""
+    data = _write(model, path, data_name)
+    _check(model, path)
+    return data
 
 
 def _lean_proto(model: ir.Model) -> onnx.ModelProto:
@@ -75,8 +81,7 @@ def _lean_proto(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def _write(model: ir.Model, path: Path) -> Path | None:
-    """Returns the external data file, if one was needed."""
+def _write(model: ir.Model, path: Path, data_name: str | None) -> Path | None:
     proto = _lean_proto(model)
     files = {
         str(held.location): Path(held.path)
@@ -89,18 +94,21 @@ def _write(model: ir.Model, path: Path) -> Path | None:
         return files[protos.external_entries(tensor)["location"]]
 
     stored = [(t, file_of(t)) for t in protos.tensors(proto) if protos.is_external(t)]
-    if proto.ByteSize() + sum(file.stat().st_size for _, file in stored) < INLINE_LIMIT:
+    size = proto.ByteSize() + sum(file.stat().st_size for _, file in stored)
+    if size < INLINE_LIMIT and data_name is None:
         data, pieces = None, inline_pieces(proto, file_of)
     else:
-        data = _write_data(stored, path.parent)
+        data = _write_data(stored, path.parent, data_name)
         pieces = [proto.SerializeToString()]
     with atomic.durable(path) as stream:
         stream.writelines(_chunks(*pieces))
     return data
 
 
-def _write_data(stored: list[tuple[onnx.TensorProto, Path]], folder: Path) -> Path:
-    draft, digest, offsets = folder / "data", hashlib.sha256(), []
+def _write_data(
+    stored: list[tuple[onnx.TensorProto, Path]], folder: Path, name: str | None
+) -> Path:
+    draft, digest, offsets = folder / ".data", hashlib.sha256(), []
     with atomic.durable(draft) as stream:
         for _, file in stored:
             padding = bytes(-stream.tell() % _ALIGNMENT)
@@ -108,7 +116,7 @@ def _write_data(stored: list[tuple[onnx.TensorProto, Path]], folder: Path) -> Pa
             for chunk in _chunks(padding, file):
                 stream.write(chunk)
                 digest.update(chunk)
-    name = f"weights-{digest.hexdigest()[:16]}.onnx.data"
+    name = name or f"weights-{digest.hexdigest()[:16]}.onnx.data"
     for (tensor, file), offset in zip(stored, offsets, strict=True):
         protos.point_at(tensor, name, offset, file.stat().st_size)
     return draft.rename(folder / name)

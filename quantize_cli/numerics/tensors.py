@@ -1,5 +1,6 @@
 """The types in which arrays pass between the parts of the tool."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,3 +19,12 @@ class TensorSpec:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str | None, ...] | None
+
+
+def hash_feed(feed: Feed) -> str:
+    digest = hashlib.sha256()
+    for name, values in sorted(feed.items()):
+        plain = values.astype(str) if values.dtype == object else values
+        digest.update(repr((name, plain.dtype.str, plain.shape)).encode())
+        digest.update(np.ascontiguousarray(plain).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

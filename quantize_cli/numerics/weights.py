@@ -21,6 +21,8 @@ class WeightFormat:
     pair_safe: bool = False
     block: int = 0
     """If set, each run of this many rows has its own scale and zero point."""
+    packed: bool = False
+    """Whether blocks are laid out for MatMulNBits."""
 
     @property
     def highest(self) -> int:
@@ -88,6 +90,12 @@ def _peak(matrix: Array, pairs: Array | None) -> Array:
 
 
 def _fit_blocks(matrix: Array, form: WeightFormat) -> WeightGrid:
+    if form.bits == 8:  # With this many levels a zero point gains little, and slows the kernel.
+        peaks = np.maximum.reduceat(matrix, starts := range(0, matrix.shape[1], form.block), axis=1)
+        peaks = np.maximum(peaks, -np.minimum.reduceat(matrix, starts, axis=1))
+        scale = np.maximum(peaks / form.highest, np.float32(SMALLEST_SCALE))
+        high = np.broadcast_to(np.float32(form.highest), scale.shape)
+        return WeightGrid(scale, -high, high, form.block, None)
     top = (1 << form.bits) - 1
     fits = [_fit_block_columns(matrix[:, :, c], form.block, top) for c in column_chunks(matrix)]
     scale, zero = (np.concatenate(part, axis=2) for part in zip(*fits, strict=True))

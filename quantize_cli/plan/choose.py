@@ -19,6 +19,7 @@ from quantize_cli.plan.types import Choice, Choices
 
 _LARGEST_WEIGHT = 1e8
 """A constant beyond this is a mask, and would leave the real weights beside it no levels."""
+_BYTE_BLOCKS = (128, 64, 32, 16)  # The largest that divides a row is fastest, and exact enough.
 
 
 def possible(layer: Layer, precision: str, target: Target) -> bool:
@@ -34,7 +35,9 @@ def possible(layer: Layer, precision: str, target: Target) -> bool:
 
 def weight_format(layer: Layer, spec: PrecisionSpec, fmt: Format) -> WeightFormat:
     if spec.blocks:
-        return WeightFormat(spec.weight_bits, block=fmt.block_size)
+        fitting = (size for size in _BYTE_BLOCKS if layer.weight.inputs % size == 0)
+        block = fmt.block_size if spec.weight_bits < 8 else next(fitting, _BYTE_BLOCKS[-1])
+        return WeightFormat(spec.weight_bits, block=block, packed=fmt.own_operators)
     whole = not fmt.target.per_channel_matmul and layer.op_type in ("MatMul", "Gather")
     per_tensor = whole or (fmt.per_tensor and layer.kind != "table")
     if fmt.simulated_bits is not None:
@@ -60,7 +63,7 @@ def first_choices(
         for name, layer in layers.items()
     }
     mirrors = table_mirrors(layers) if fmt.precision.blocks else ()
-    tied = Choice("weights", "it shares the 8 bits of an embedding table, at no cost in size")
+    tied = Choice(fmt.eight_bits, "it shares the 8 bits of an embedding table, at no cost in size")
     return choices | {name: tied for name in mirrors if choices[name].spec.blocks}
 
 
@@ -108,7 +111,7 @@ def apply_overrides(
     wanted, target, pinned = fmt.precision, fmt.target, {}
     # Layers with calibrated ranges can be widened, since their statistics are there anyway.
     wider = (p for p in target.formats if PRECISIONS[p].static_bits > wanted.static_bits > 0)
-    steps = dict.fromkeys((wanted.name, *target.steps, *wider))
+    steps = dict.fromkeys((wanted.name, *fmt.steps, *wider))
     for name, precision in overrides.precision.items():
         if name not in layers:
             if PRECISIONS[precision].is_float:

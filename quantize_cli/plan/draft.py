@@ -39,6 +39,18 @@ class Draft:
         counts = {**self.refinements, **refinements}
         return replace(self, model=model, layers=find_layers(model), refinements=counts)
 
+    def leading(self, choices: Choices) -> dict[str, Choice]:
+        """Without the layers that take their twin's choice."""
+        return {name: c for name, c in choices.items() if not self._follows(name, choices)}
+
+    def paired(self, choices: Choices) -> dict[str, Choice]:
+        return {name: choices[self._follows(name, choices) or name] for name in choices}
+
+    def _follows(self, name: str, choices: Choices) -> str | None:
+        twin = self.layers[name].follows
+        is_free = twin is not None and not (choices[name].pinned or choices[twin].pinned)
+        return twin if is_free else None
+
     def with_overrides(self, choices: Choices) -> dict[str, Choice]:
         return apply_overrides(choices, self.layers, self.overrides, self.format)
 

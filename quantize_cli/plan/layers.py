@@ -1,17 +1,19 @@
 """The weighted layers of a prepared graph."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import attribute, input_at, is_op, name_of, sole_reader
-from quantize_cli.graph.rewrite import float_constant
+from quantize_cli.graph.rewrite import float_constant, nodes_of, operand
+from quantize_cli.graph.store import fingerprint
 from quantize_cli.numerics.patches import Window
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.operators import WEIGHTED, Family, Weighted
+from quantize_cli.plan.twins import first_twin
 
 Kind: TypeAlias = Family | Literal["other"]
 """An operator's family if the node is its plain form, and otherwise "other"."""
@@ -78,6 +80,8 @@ class Layer:
     weights: tuple[Weight, ...]
     bias: Bias | None = None
     window: Window | None = None
+    follows: str | None = None
+    """Its twin, if that comes first and has the same bias."""
 
     @property
     def weight(self) -> Weight:
@@ -103,7 +107,14 @@ class Layer:
 
 def find_layers(model: ir.Model) -> dict[str, Layer]:
     found = (layer_of(node) for node in model.graph.all_nodes())
-    return {layer.name: layer for layer in found if layer is not None}
+    layers = {layer.name: layer for layer in found if layer is not None}
+    for node in nodes_of(model, "MatMul"):
+        first = first_twin(operand(node, 1)) if node.name in layers else None
+        if first is not None and first is not node and first.name in layers:
+            layer, twin = layers[name_of(node)], layers[name_of(first)]
+            if len({x.bias and fingerprint(x.bias.tensor) for x in (layer, twin)}) == 1:
+                layers[layer.name] = replace(layer, follows=twin.name)
+    return layers
 
 
 def layer_of(node: ir.Node) -> Layer | None:
@@ -159,7 +170,7 @@ def _weight(node: ir.Node, index: int, row: Weighted, kind: Kind) -> Weight:
         index,
         value.const_value,
         axis % len(value.const_value.shape),
-        shared=len(peers) > 1,
+        shared=len(peers) > 1 and first_twin(value) is None,
         groups=attribute(node, "group", 1) if kind == "conv" else 1,
         convolves=kind == "conv",
     )

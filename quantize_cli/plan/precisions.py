@@ -23,9 +23,11 @@ class PrecisionSpec:
     input_bits: int = 8
     weight_bits: int = 8
     blocks: bool = False
-    """Whether each `--block-size` weights share a scale, and not each output channel."""
+    """Whether each block of weights shares a scale, and not each output channel."""
     opset: int = 13
     """Per-channel scales came with opset 13; 16 bits, 4 bits and blocks with 21."""
+    needs_own_operators: bool = False
+    """Whether only `--form ort` can write it."""
     label: str | None = None
     """What a report calls it, if not by its name."""
 
@@ -67,7 +69,9 @@ _ROWS = (
                   input_scales="dynamic"),
     PrecisionSpec("weights", "stored", rank=3, noise_left=0.1, option=("mode", "weights"),
                   label="float with 8-bit weights"),
-    PrecisionSpec("int4", "qdq", option=("weights", "int4"), suits="dense", weight_bits=4,
+    PrecisionSpec("int8-blocks", "blocks", rank=2, noise_left=0.15, suits="dense", blocks=True,
+                  needs_own_operators=True, label="int8 in blocks"),
+    PrecisionSpec("int4", "blocks", option=("weights", "int4"), suits="dense", weight_bits=4,
                   blocks=True, opset=21),
     PrecisionSpec("float", "none", rank=4, noise_left=0, weight_bits=32),
 )

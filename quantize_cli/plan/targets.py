@@ -99,7 +99,22 @@ class Format:
     per_tensor: bool
     block_size: int
     simulated_bits: int | None
+    own_operators: bool = False
+    """Whether onnxruntime's own operators may be written."""
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The precisions that the quality floor may raise a layer to."""
+        own = (name for name, row in PRECISIONS.items() if row.needs_own_operators)
+        names = (*self.target.steps, *(own if self.own_operators else ()))
+        return tuple(sorted(names, key=lambda name: PRECISIONS[name].rank))
+
+    @property
+    def eight_bits(self) -> str:
+        """The fastest precision for a layer of a 4-bit model that needs more."""
+        return next(name for name in self.steps if not PRECISIONS[name].is_integer)
 
     @property
     def opset(self) -> int:
-        return max(PRECISIONS[name].opset for name in (self.precision.name, *self.target.steps))
+        rows = (PRECISIONS[name] for name in (self.precision.name, *self.steps))
+        return max(row.opset for row in rows if not (row.blocks and self.own_operators))

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from quantize_cli.numerics.affine import decibels
+from quantize_cli.numerics.packing import BYTE_ZERO
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.layers import Layer
-from quantize_cli.plan.types import Choices, RoundedLayer, Tie
+from quantize_cli.plan.types import Choices, RoundedLayer, RoundedWeight, Tie
 
 _LEAST_DB = 30.0
 """A table that the layer's integers give less exactly than this keeps its own."""
@@ -24,7 +25,7 @@ def table_mirrors(layers: Mapping[str, Layer]) -> frozenset[str]:
         for name, layer in layers.items()
         if layer.kind == "dense"
         and table.weight.shape == (layer.weight.shape[layer.weight.axis], layer.weight.inputs)
-        and _fit(table, layer.weight.matrix()[0].T, 1.0)[1] > 60
+        and _fit(table, layer.weight.matrix()[0].T[_some_rows(table)].astype(np.float64))[1] > 60
     )
 
 
@@ -38,23 +39,34 @@ def tie_tables(
     ]
     for table in tables:
         for name, other in rounded.items():
-            weight = other.weights[0]
-            shape = tuple(weight.codes.shape.numpy())
-            fits = (shape if weight.axis == 0 else shape[::-1]) == table.weight.shape
-            if fits and layers[name].kind == "dense" and weight.scale.ndim == 1:
-                codes = np.moveaxis(weight.codes.numpy(), weight.axis, 0)
-                factors, sqnr_db = _fit(table, codes, weight.scale[:, None])
+            found = _as_table(other.weights[0], table) if layers[name].kind == "dense" else None
+            if found is not None:
+                factors, sqnr_db = _fit(table, found)
                 if sqnr_db >= _LEAST_DB:
                     tie = Tie(name, factors)
                     rounded[table.name] = replace(rounded[table.name], tie=tie, sqnr_db=sqnr_db)
     return rounded
 
 
-def _fit(table: Layer, rows: Array, scale: Array | float) -> tuple[Array, float]:
-    """The factor for each column that best turns these rows into the table, and how well."""
-    step = 1 + len(rows) // _ROWS
-    wanted = table.weight.tensor.numpy()[::step].astype(np.float64)
-    given = rows[::step] * np.broadcast_to(scale, (len(rows), 1))[::step].astype(np.float64)
+def _as_table(weight: RoundedWeight, table: Layer) -> Array | None:
+    """Some of the rows that a table of this shape would read from the layer's integers."""
+    shape, some = tuple(weight.codes.shape.numpy()), _some_rows(table)
+    if weight.packed_bits == 8 and (shape[0], shape[1] * shape[2]) == table.weight.shape:
+        steps = weight.codes.numpy()[some].astype(np.float64) - BYTE_ZERO
+        return np.asarray((steps * weight.scale[some, :, None]).reshape(len(steps), -1))
+    if weight.scale.ndim == 1 and (shape[::-1] if weight.axis else shape) == table.weight.shape:
+        codes = np.moveaxis(weight.codes.numpy(), weight.axis, 0)
+        return np.asarray(codes[some] * weight.scale[some, None].astype(np.float64))
+    return None
+
+
+def _some_rows(table: Layer) -> slice:
+    return slice(None, None, 1 + table.weight.shape[0] // _ROWS)
+
+
+def _fit(table: Layer, given: Array) -> tuple[Array, float]:
+    """The factor for each column that best turns these rows into the table's, and how well."""
+    wanted = table.weight.tensor.numpy()[_some_rows(table)].astype(np.float64)
     factors = (wanted * given).sum(axis=0) / (np.square(given).sum(axis=0) + 1e-60)
     noise = np.square(given * factors - wanted).sum()
     return factors.astype(np.float32), decibels(np.square(wanted).sum(), noise)

@@ -63,6 +63,8 @@ class RoundedWeight:
     axis: int
     block: int = 0
     zero_point: Array | None = None
+    packed_bits: int = 0
+    """If set, all three are as MatMulNBits takes them, with a row for each output channel."""
 
 
 @dataclass(frozen=True)

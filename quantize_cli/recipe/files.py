@@ -20,6 +20,7 @@ FILE_SETTINGS = (
     "overrides",
     "decode",
     "alphabet",
+    "driver",
 )
 
 
@@ -31,7 +32,20 @@ class Use(NamedTuple):
 
 def default_output(model: Path, options: Options) -> Path:
     kind = options.weights if options.simulate_bits is None else f"sim{options.simulate_bits}"
-    return model.parent / f"{model.stem}.{kind}.onnx"
+    return beside(model, kind if os.path.isdir(model) else f"{kind}.onnx")
+
+
+def beside(model: Path, ending: str) -> Path:
+    """A path next to the model, named after it."""
+    place = model.resolve() if model.name in ("", "..") else model
+    return place.parent / f"{stem_of(model)}.{ending}"
+
+
+def stem_of(model: Path) -> str:
+    """A folder's name has no suffix, whatever dots are in it."""
+    if not os.path.isdir(model):
+        return model.stem
+    return (model.resolve() if model.name in ("", "..") else model).name
 
 
 def files_read(settings: Mapping[str, object]) -> list[Use]:

@@ -78,6 +78,7 @@ class Settings(TypedDict, total=False):
     alphabet: Annotated[StrPath | None, path]
     state: Annotated[_Names | Mapping[str, str], _pairs]
     outputs: Annotated[_Names, several(text)]
+    driver: Annotated[str | Callable[..., object] | None, values.metric]
 
     method: Annotated[str, OneOf(METHODS)]
     percentile: Annotated[float, _percentile]

@@ -7,7 +7,7 @@ from typing import Literal
 
 Resize = Literal["stretch", "crop", "letterbox", "letterbox-corner", "pad"]
 PruneScore = Literal["auto", "received", "first-token"]
-Form = Literal["qdq", "standard"]
+Form = Literal["qdq", "standard", "ort"]
 
 DEFAULT_FLOOR_DB = 20.0
 """An error of a tenth. A higher floor keeps more accuracy, and sends more layers to float."""
@@ -43,6 +43,7 @@ class TaskOptions:
     alphabet: Path | None = None
     state: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
+    driver: str | Callable[..., object] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

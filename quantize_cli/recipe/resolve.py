@@ -70,7 +70,7 @@ def resolve(options: Options) -> Recipe:
     """Raises InputError for options that do not go together."""
     fmt = _format(options)
     target, precision = fmt.target, fmt.precision
-    any_operator = (options.form or default_form(options)) == "standard"
+    any_operator = (options.form or default_form(options)) != "qdq"
     fastest = any_operator and fmt.simulated_bits is None
     by_rule = fastest and target.is_portable and not options.tune
     limits = options.min_sqnr, options.min_agreement, options.max_drop
@@ -78,7 +78,7 @@ def resolve(options: Options) -> Recipe:
         options=options,
         data=DataOptions(
             **vars(_part(Reading, options)),
-            calibrates=bool(precision.static_bits),
+            calibrates=bool(precision.static_bits) or options.driver is not None,
             scores_search=options.max_drop is not None,
             needs_score=options.max_drop is not None,
         ),
@@ -106,6 +106,14 @@ def default_form(options: Options) -> Form:
     return "standard" if options.method == "auto" else "qdq"
 
 
+def loop_defaults(options: Options, is_causal: bool) -> dict[str, object]:
+    """For a generation loop, each of whose samples takes dozens of calls."""
+    own_operators = TARGETS[options.target].provider is None and options.simulate_bits is None
+    form = {"form": "ort"} if own_operators and default_form(options) == "standard" else {}
+    # Each token of a text is evidence, while an answer to a clip has a few words.
+    return form | {"samples": 48 if is_causal else 128}
+
+
 def idle_options(recipe: Recipe) -> tuple[str, ...]:
     """A warning for each option that was set but that the others leave nothing to do."""
     options, precision = recipe.options, recipe.format.precision
@@ -114,7 +122,11 @@ def idle_options(recipe: Recipe) -> tuple[str, ...]:
         ("block_size", precision.blocks, "without --weights int4"),
         ("method", precision.static_bits, "where no activation range is calibrated"),
         ("stats", precision.static_bits, "where no activation range is calibrated"),
-        ("form", precision.is_integer, "where activations stay in float"),
+        (
+            "form",
+            precision.is_integer or recipe.format.own_operators,
+            "where activations stay in float",
+        ),
     )
     return tuple(
         f"{flag_name(name)} has no effect {where}."
@@ -155,4 +167,9 @@ def _format(options: Options) -> Format:
     if options.simulate_bits is not None and (wanted.static_bits != 8 or options.tune):
         other = "--tune" if options.tune else wanted.flag
         raise InputError(f"--simulate-bits sets every width itself: leave out {other}.")
-    return Format(target, wanted, options.per_tensor, options.block_size, options.simulate_bits)
+    own = options.form == "ort"
+    if own and (target.provider is not None or options.simulate_bits is not None):
+        other = f"--target {target.name}" if target.provider else "--simulate-bits"
+        raise InputError(f"--form ort cannot go with {other}: its operators are onnxruntime's own.")
+    sizes = options.block_size, options.simulate_bits
+    return Format(target, wanted, options.per_tensor, *sizes, own_operators=own)

@@ -82,10 +82,13 @@ def _measured_rows(result: Result, verbose: bool) -> Iterator[Row]:
         if result.quantized_share is not None and result.quantized_share < _NEARLY_ALL:
             line += f"; {result.quantized_share:.0%} of the weights are quantized"
         yield Row("Size", line, "warn" if "smaller" in result.unmet else "plain")
+    for part in result.parts if len(result.parts) > 1 else ():
+        yield Row("Size", f"{part.file}: {size_line(part.size)}")
     if result.speed:
         yield Row(
             "Speed", speed_line(result.speed), "warn" if "faster" in result.unmet else "plain"
         )
+        yield from (Row("Speed", line) for line in phase_lines(result.speed))
     if result.agreement:
         yield Row("Agreement", agreement_line(result.agreement))
     yield from accuracy_rows(result, verbose)
@@ -142,6 +145,12 @@ def size_line(size: Size) -> str:
 def speed_line(speed: Speed) -> str:
     before, after = words.duration(speed.float_ms), words.duration(speed.quantized_ms)
     return f"{speed_change(speed)}, {before} -> {after} ({speed_spread(speed)})"
+
+
+def phase_lines(speed: Speed) -> Iterator[str]:
+    for name, phase in speed.phases.items():
+        before, after = words.duration(phase.float_ms), words.duration(phase.quantized_ms)
+        yield f"{name}: {speed_change(phase)}, {before} -> {after}"
 
 
 def speed_change(speed: Speed) -> str:

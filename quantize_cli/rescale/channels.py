@@ -11,6 +11,7 @@ import onnx_ir as ir
 from quantize_cli.calibrate.rows import RowSample
 from quantize_cli.drivers.tapping import Pass
 from quantize_cli.graph.edit import Builder, is_op, name_of, remove_unused
+from quantize_cli.graph.passes.duplicates import merge_duplicates
 from quantize_cli.numerics.affine import Grid
 from quantize_cli.numerics.weights import spread_columns
 from quantize_cli.plan.choose import weight_format
@@ -97,6 +98,9 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
         if shift is not None:
             fold_shift(group, shift if scale is None else shift / scale, builder)
     remove_unused(model)
+    if any(layer.follows for layer in draft.layers.values()):
+        merge_duplicates(model)  # Twins were rescaled alike, each into a copy of its own.
+        remove_unused(model)
     readers_of = [(node, rescaling) for group, rescaling in rescalings for node in group.readers]
     counts = Counter(
         "equalization" if is_op(node, "Conv") else "smoothing"

@@ -16,7 +16,8 @@ from quantize_cli.plan.placement import clamp_bounds
 _ELEMENTWISE = ("Relu", "LeakyRelu", "Identity", "Neg", "Abs")
 _SPATIAL = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 _RESHAPES = ("Reshape", "Flatten", "Squeeze")
-_NORMS = ("LayerNormalization", "RMSNormalization")
+_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+_SKIP_NORM = "SkipSimplifiedLayerNormalization"  # onnxruntime's own: a sum, and then its norm.
 _SHAPE_ONLY = ("Shape", "Size")
 _ADDENDS = (("Add", 0), ("Add", 1), ("LayerNormalization", 2))
 
@@ -112,18 +113,35 @@ class _Walk:
         if is_op(node, *_NORMS):
             indices = [i for i in (1, 2) if input_at(node, i) is not None]
             return value is node.outputs[0] and self._absorb(node, indices, axis)
+        if node.op_type == _SKIP_NORM:
+            return value is node.outputs[0] and self._absorb(node, [2], axis)
+        if (gated := self._gated(node)) is not None:
+            return self._join(gated, axis)
         if is_op(node, "Mul"):
             return self._absorb(node, [int(is_constant(node.inputs[1]))], axis)
         return self._pass_through(node, value, axis)
 
     def _read(self, node: ir.Node, index: int, value: ir.Value, axis: int) -> bool:
         layer = self._layers.get(name_of(node))
+        if self._gated(node) is value:
+            return self._join(node.outputs[0], axis)
         if layer is None:
             return is_op(node, *_SHAPE_ONLY) or self._pass_through(node, value, axis)
         fits = index == 0 and _axis(layer) == axis and layer.weight.inputs == self.group.channels
         if fits and not layer.weight.shared:
             self.group.readers[node] = None
         return node in self.group.readers
+
+    def _gated(self, node: ir.Node) -> ir.Value | None:
+        """In a gated unit, such as SwiGLU, the factor that comes straight from a dense layer."""
+        if not is_op(node, "Mul") or any(map(is_constant, node.inputs)):
+            return None
+        for value in filter(None, node.inputs):
+            producer = value.producer()
+            layer = self._layers.get(name_of(producer)) if producer else None
+            if layer is not None and layer.kind == "dense" and len(value.uses()) == 1:
+                return value
+        return None
 
     def _absorb(self, node: ir.Node, indices: list[int], axis: int) -> bool:
         for index in indices:

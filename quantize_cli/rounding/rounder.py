@@ -11,6 +11,7 @@ from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.calibrate.rows import RowSample
 from quantize_cli.graph.store import stash
 from quantize_cli.numerics.affine import fake_quantize
+from quantize_cli.numerics.packing import BYTE_ZERO, packed_blocks, packed_rows
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.numerics.tokens import TokenScale, fit_token_scale
 from quantize_cli.numerics.weights import WeightFormat, WeightGrid, fit_grid
@@ -40,13 +41,21 @@ class Rounder:
 
     def round_all(self, choices: Choices, ranges: Ranges) -> dict[str, RoundedLayer]:
         keys = [(name, c.spec) for name, c in choices.items() if not c.spec.is_float]
-        missing = [key for key in keys if not self._is_done(*key, ranges)]
+        same = {key: self._same_as(*key, choices) for key in keys}
+        missing = [key for key in dict.fromkeys(same.values()) if not self._is_done(*key, ranges)]
         work = ordered_map(
             lambda key: self.round(self.layers[key[0]], key[1], ranges), missing, self.threads
         )
         outcomes = track(work, "rounding", len(missing)) if len(missing) > 1 else work
         self.done |= zip(missing, list(outcomes), strict=True)
-        return tie_tables(self.layers, choices, {key[0]: self.done[key] for key in keys})
+        return tie_tables(self.layers, choices, {key[0]: self.done[same[key]] for key in keys})
+
+    def _same_as(
+        self, name: str, spec: PrecisionSpec, choices: Choices
+    ) -> tuple[str, PrecisionSpec]:
+        """A twin takes the other's integers, so that they are stored once."""
+        twin = self.layers[name].follows
+        return twin if twin and choices[twin].spec == spec else name, spec
 
     def _is_done(self, name: str, precision: PrecisionSpec, ranges: Ranges) -> bool:
         done = self.done.get((name, precision))
@@ -64,6 +73,7 @@ class Rounder:
         per_token = precision.input_scales == "per-token"
         token_scale = _token_scale(layer, rows, ranges) if per_token else None
         weights, roundings = [], []
+        is_fine = precision.blocks and precision.weight_bits == 8  # Feedback would only cost time.
         for weight in layer.weights:
             matrix = weight.matrix()
             grid = fit_grid(matrix, form, weight.positions, _least_scale(layer, precision, ranges))
@@ -78,7 +88,7 @@ class Rounder:
                     by_row=layer.kind == "dense",
                     has_bias=layer.takes_bias,
                     # Feedback suits the weights to one use, and they could not then be shared.
-                    feedback=not (weight.shared or layer.name in self.mirrors),
+                    feedback=not (weight.shared or layer.name in self.mirrors or is_fine),
                     quantize_input=_input_quantizer(layer, precision, ranges, token_scale),
                 )
             weights.append(_stored(weight, rounding.codes, grid, form, precision.suits == "dense"))
@@ -124,9 +134,18 @@ def _input_quantizer(
 def _stored(
     weight: Weight, codes: Array, grid: WeightGrid, form: WeightFormat, as_matmul: bool
 ) -> RoundedWeight:
+    if form.packed and form.bits == 8:
+        blocks = packed_blocks(codes[0].view(np.uint8) ^ BYTE_ZERO, form.block, 8)
+        return RoundedWeight(stash(blocks), grid.scale[0].T.copy(), 0, form.block, None, 8)
     if form.block:
         zero_point = -grid.low[0].astype(np.int8)
         unsigned = codes[0] + np.repeat(zero_point, form.block, axis=0)[: codes.shape[1]]
+        if form.packed:
+            blocks = packed_blocks(unsigned.view(np.uint8), form.block, form.bits)
+            zeros = packed_rows(zero_point.view(np.uint8).T, form.bits)
+            return RoundedWeight(
+                stash(blocks), grid.scale[0].T.copy(), 0, form.block, zeros, form.bits
+            )
         packed = stash(ir.Tensor(unsigned.view(np.uint8), ir.DataType.UINT4))
         return RoundedWeight(packed, grid.scale[0], 0, form.block, zero_point.view(np.uint8))
     scale = np.asarray(grid.scale.flat[0]) if form.per_tensor else grid.scale.ravel()

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import all_values, attribute, input_at, name_of
 from quantize_cli.graph.maps import set_map_types_aside
+from quantize_cli.graph.parts import parts_of
 from quantize_cli.plan.operators import WEIGHTED
 from quantize_cli.runtime.session import Machine, RunError, Session
 from quantize_cli.support.scratch import ScratchFile
@@ -35,6 +36,11 @@ def kernels_of(model: ir.Model, machine: Machine) -> dict[str, Kernel]:
 
     Raises RunError if onnxruntime does not load the model.
     """
+    parts = parts_of(model).values()
+    return {name: x for part in parts for name, x in _kernels_of_file(part, machine).items()}
+
+
+def _kernels_of_file(model: ir.Model, machine: Machine) -> dict[str, Kernel]:
     tagged = model.clone()
     names = {layer: layer.name for layer in layers_of(tagged)}
     originals = _tag(tagged)

@@ -6,15 +6,17 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize_cli.errors import InputError, ToolError
 from quantize_cli.graph.store import as_file
-from quantize_cli.numerics.tensors import Feed
+from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.support.parallel import MOST_WORKERS
 
 CPU = "CPUExecutionProvider"
@@ -81,6 +83,18 @@ class Session:
             )
         self.output_names = [output.name for output in self._session.get_outputs()]
 
+    @property
+    def native(self) -> Any:
+        """onnxruntime's own object, for a user's code to ask about the model."""
+        return self._session
+
+    @cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(
+            TensorSpec(x.name, _numpy_type(x.type), tuple(x.shape))
+            for x in self._session.get_inputs()
+        )
+
     def run(self, feed: Feed, names: Sequence[str] | None = None) -> Feed:
         names = self.output_names if names is None else list(names)
         try:
@@ -109,6 +123,12 @@ def _session_options(
         data_file = "session.optimized_model_external_initializers_file_name"
         options.add_session_config_entry(data_file, save_optimized[1].name)
     return options
+
+
+def _numpy_type(name: str) -> np.dtype[Any]:
+    """From onnxruntime's names, such as "tensor(float)"."""
+    known = ir.DataType.__members__.get(name.removeprefix("tensor(").removesuffix(")").upper())
+    return np.dtype(object) if known is None else known.numpy()
 
 
 def _reason(error: Exception) -> str:

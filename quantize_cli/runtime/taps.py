@@ -18,7 +18,9 @@ from quantize_cli.graph.edit import (
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 
 
-def with_taps(model: ir.Model, tensors: Iterable[str]) -> tuple[ir.Model, dict[str, str]]:
+def with_taps(
+    model: ir.Model, tensors: Iterable[str], keep_outputs: bool = False
+) -> tuple[ir.Model, dict[str, str]]:
     """The tapped model, and the output that shows each float tensor.
 
     A tensor in a branch that was not taken comes out empty. One in a Loop or Scan comes out flat,
@@ -38,8 +40,9 @@ def with_taps(model: ir.Model, tensors: Iterable[str]) -> tuple[ir.Model, dict[s
             values |= {name_of(output): output for output in owner.outputs}
         if value is not None:
             taps[name] = name_of(value)
+    own = list(tapped.graph.outputs) if keep_outputs else []
     tapped.graph.outputs.clear()
-    tapped.graph.outputs.extend(values[name] for name in dict.fromkeys(taps.values()))
+    tapped.graph.outputs.extend(dict.fromkeys([*own, *(values[name] for name in taps.values())]))
     for value in tapped.graph.outputs:
         value.type = value.type or _FLOAT
     remove_unused(tapped)

@@ -3,7 +3,9 @@
 import math
 import time
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -26,6 +28,30 @@ def time_interleaved(runs: Sequence[Callable[[], object]], seconds: float) -> Ar
     ):
         rounds.append([_turn(run, repeats) for run in runs])
     return np.array(rounds)
+
+
+def speeds_against_first(
+    jobs: Sequence[Callable[[], Mapping[str, float]]], seconds: float, machine: Machine
+) -> list[Speed]:
+    """Of each later job. A job returns the seconds of its phases, which are compared too."""
+    logs: list[list[Mapping[str, float]]] = [[] for _ in jobs]
+
+    def logged(index: int) -> None:
+        logs[index].append(jobs[index]())
+
+    times = time_interleaved([partial(logged, index) for index in range(len(jobs))], seconds)
+
+    def phase(index: int, name: str) -> Array:
+        runs = np.array([entry[name] for entry in logs[index][1:]])  # The first only warms up.
+        return np.asarray(np.median(runs.reshape(len(times), -1), axis=1))
+
+    return [
+        replace(
+            speed_of(times[:, 0], times[:, index], machine),
+            phases={n: speed_of(phase(0, n), phase(index, n), machine) for n in logs[0][0]},
+        )
+        for index in range(1, len(jobs))
+    ]
 
 
 def _turn(run: Callable[[], object], repeats: int) -> float:

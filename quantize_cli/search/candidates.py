@@ -32,6 +32,7 @@ class Candidates:
 
     def build(self, choices: Choices) -> Candidate:
         model, layers, target = self.draft.model, self.draft.layers, self.draft.format.target
+        choices = self.draft.paired(choices)
         plan = place(model, layers, choices, target, self.draft.excluded)
         rounded = self.rounder.round_all(choices, self.ranges)
         return Candidate(emit(model, layers, plan, self.ranges, rounded), plan, rounded)

@@ -16,7 +16,7 @@ def layer_reports(
     proposal: Proposal, candidate: Candidate, kernels: Mapping[str, Kernel]
 ) -> Iterator[LayerReport]:
     for name, layer in proposal.candidates.draft.layers.items():
-        choice, kernel = proposal.choices[name], kernels.get(name)
+        choice, kernel = candidate.plan.choices[name], kernels.get(name)
         rounded = candidate.rounded.get(name)
         yield LayerReport(
             name,

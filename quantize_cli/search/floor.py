@@ -41,7 +41,8 @@ class Floor:
                 sensitivity = roomy
                 if self.goal.is_met(sensitivity, choices):
                     return proposal
-            free = {name: c for name, c in choices.items() if not (c.pinned or c.spec.is_float)}
+            own = proposal.candidates.draft.leading(choices)
+            free = {name: c for name, c in own.items() if not (c.pinned or c.spec.is_float)}
             groups = sensitivity.by_group(free, self.trials)
             alone_db = {group[0]: db for group, db in groups.items() if len(group) == 1}
             raised = self.raised(sensitivity, choices, groups)
@@ -54,7 +55,7 @@ class Floor:
         self, sensitivity: Sensitivity, choices: Choices, groups: Mapping[tuple[str, ...], float]
     ) -> Choices:
         draft, budget = sensitivity.candidates.draft, self.trials // 4
-        precisions = ("weights",) if self.strategy.size_first else draft.format.target.steps
+        precisions = (draft.format.eight_bits,) if self.strategy.size_first else draft.format.steps
         steps = rank_steps(sensitivity, choices, precisions, groups)
         if self.strategy.size_first:
             steps = _affordable(draft.layers, choices, steps)
@@ -109,7 +110,7 @@ def _nearest_miss(
 
 
 def _affordable(layers: Mapping[str, Layer], choices: Choices, steps: list[Step]) -> list[Step]:
-    small = sum(layers[name].parameters for name, c in choices.items() if c.spec.blocks)
+    small = sum(layers[name].parameters for name, c in choices.items() if c.spec.weight_bits < 8)
     allowance, taken = _SIZE_FIRST_SHARE * small, []
     for step in steps:
         if layers[step.layer].parameters <= allowance:

@@ -56,7 +56,7 @@ def _refit_in_stages(candidates: Candidates, choices: Choices, run: Pass, trials
         for name, layer in layers.items()
         if layer.is_product
         and not choices[name].spec.is_float
-        and not (layer.weight.shared or name in candidates.rounder.mirrors)
+        and not (layer.weight.shared or layer.follows or name in candidates.rounder.mirrors)
     ]
     model = candidates.build(choices).model
     best = trials.closeness_db(model)

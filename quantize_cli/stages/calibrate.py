@@ -50,6 +50,9 @@ def calibrated(
 
     seen = seen_by_layers(draft, ranges)
     work = {n: work_of(x, seen[n], calls) for n, x in draft.layers.items()}
+    for layer in draft.layers.values():
+        if layer.follows:  # Each has seen the rows of both.
+            work[layer.follows], work[layer.name] = max(work[layer.follows], work[layer.name]), 0
     choices = choices_for_speed(draft, work, costs, strategy.fuse_bias, strategy.float_where_faster)
     unreached = [n for n, x in seen.items() if x and not x.count and choices[n].spec.is_integer]
     warning = (

@@ -4,15 +4,18 @@ from dataclasses import replace
 
 from quantize_cli.audit.inspection import inspect_model
 from quantize_cli.errors import InputError
+from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.edit import input_specs, name_of
 from quantize_cli.graph.load import Source
 from quantize_cli.result import Result
 from quantize_cli.runtime.session import RunError
+from quantize_cli.stages.loops import loop_of
+from quantize_cli.stages.verify import part_reports
 from quantize_cli.verify.check import Check
 
 
 def compared(check: Check, other: Source) -> Result:
-    _check_interface(check.source, other)
+    _check_interface(check, other)
     _ = check.judge  # First, so that a bad sample is not blamed on the other model.
     try:
         answers, speeds = check.answers(other.model, check.arithmetic), check.speeds(other.model)
@@ -24,13 +27,27 @@ def compared(check: Check, other: Source) -> Result:
     return replace(
         result,
         output=other.label,
+        parts=part_reports(check.source, sizes_of(other)),
         layers=inspect_model(other, check.driver.machine, None).layer_reports,
         notes=(*check.samples.notes, *result.notes),
         warnings=(*check.samples.warnings, *result.warnings),
     )
 
 
-def _check_interface(source: Source, other: Source) -> None:
+def sizes_of(source: Source) -> dict[str, int]:
+    parts = source.parts if isinstance(source, FolderSource) else {}
+    return {stem: part.size for stem, part in parts.items()}
+
+
+def _check_interface(check: Check, other: Source) -> None:
+    source = check.source
+    if check.setup.loop in ("causal", "encoder-decoder"):  # The loop fills whatever each takes.
+        if loop_of(other) != check.setup.loop:
+            raise InputError(
+                f"it is a folder with a generation loop, and {other.label} has no such loop. "
+                "Compare it with a folder that was made from the same model."
+            )
+        return
     inputs = [sorted(spec.name for spec in input_specs(x.model)) for x in (source, other)]
     outputs = [sorted(map(name_of, x.model.graph.outputs)) for x in (source, other)]
     for what, (ours, theirs) in (("inputs", inputs), ("outputs", outputs)):

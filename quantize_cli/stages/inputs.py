@@ -21,6 +21,8 @@ _COMPANIONS = (
     "vocab.json",
     "tokens.txt",
 )
+_REPORTS = (".html", ".stats")
+"""What an earlier run may have left in a model's folder, and no loader reads."""
 
 
 def refuse_overwriting(
@@ -30,7 +32,7 @@ def refuse_overwriting(
     refuse_overlap(written, named)
     # What is read unnamed takes time to find, and only a file that exists can be lost.
     if existing := [use for use in written if os.path.isfile(use.path)]:
-        folders = [use.path for use in named if os.path.isdir(use.path)]
+        folders = [use.path for use in named if os.path.isdir(use.path) and use.path not in models]
         refuse_overlap(existing, _beside_models(models, folders))
         if any(use.path.suffix.lower() in r.suffixes for use in existing for r in all_readers()):
             defaults = () if settings.get("data") is not None else default_folders(models)
@@ -39,6 +41,10 @@ def refuse_overwriting(
 
 
 def _beside_models(models: Sequence[Path], folders: Sequence[Path]) -> Iterator[Use]:
+    for model in filter(os.path.isdir, models):
+        yield from (
+            Use(x, f"a file of {model}") for x in list_files(model) if x.suffix not in _REPORTS
+        )
     for model in models:
         yield from (Use(path, f"the weights of {model}") for path in external_files(model))
     for folder in (*folders, *(place for model in models for place in companion_folders(model))):

@@ -1,34 +1,46 @@
 """Reading the model and its samples, and finding how it is run and how it is judged."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
 from quantize_cli.data.companions import setup_from
 from quantize_cli.data.load import Pools, context_for, divided, open_pools
 from quantize_cli.data.sample import Context, DataSource, Samples, UnfedInputs
+from quantize_cli.drivers.decoder import with_head_size
 from quantize_cli.drivers.driver import Driver
+from quantize_cli.drivers.generation import Generation
 from quantize_cli.drivers.single_call import SingleCall
 from quantize_cli.drivers.state import State, evident_states, named_states
 from quantize_cli.drivers.stream import Streaming
 from quantize_cli.errors import InputError
+from quantize_cli.folder.layouts import GENAI_CONFIG
+from quantize_cli.folder.source import FolderSource, read_folder
 from quantize_cli.graph.edit import input_specs, spec_of
 from quantize_cli.graph.load import Source, read_model
 from quantize_cli.plan.outputs import independent_outputs, selected_outputs, suppressed_outputs
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.runtime.session import Machine
 from quantize_cli.runtime.versions import check_versions
+from quantize_cli.stages.loops import (
+    generation_driver,
+    head_size_of,
+    loop_of,
+    sample_inputs,
+    user_driver,
+)
 from quantize_cli.tasks.choose import choose_task
 from quantize_cli.tasks.task import Task, TaskSetup
 from quantize_cli.verify.equivalence import witness_of
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(NamedTuple):
     samples: Samples
     driver: Driver
     setup: TaskSetup
@@ -36,8 +48,14 @@ class Workload:
     """None where only the SQNR judges."""
 
 
-def load_model(model: Path | onnx.ModelProto) -> Source:
-    return read_model(model, check_versions)
+def load_model(
+    model: Path | onnx.ModelProto, every_file: bool = False, unwanted: Collection[Path] = ()
+) -> Source:
+    """The other arguments are those of `read_folder`."""
+    read = partial(read_model, admit=check_versions)
+    if isinstance(model, Path) and os.path.isdir(model):
+        return read_folder(model, read, every_file, unwanted)
+    return read(model)
 
 
 def workload_for(
@@ -47,9 +65,75 @@ def workload_for(
     recipe: Recipe,
     machine: Machine,
 ) -> Workload:
-    model, asked = source.model, recipe.task
-    outputs = tuple(map(spec_of, model.graph.outputs))
-    context = context_for(input_specs(model), outputs, recipe.data, source.path)
+    loop = "user" if recipe.task.driver is not None else loop_of(source)
+    inputs = sample_inputs(source, loop) if loop else input_specs(source.model)
+    outputs = () if loop else tuple(map(spec_of, source.model.graph.outputs))
+    context = replace(context_for(inputs, outputs, recipe.data, source.path), loop=loop)
+    if isinstance(source, FolderSource):
+        context.notes.extend(source.notes)
+        context.warnings.extend(source.warnings)
+    return (_of_many_calls if loop else _of_one_file)(
+        source, data, eval_data, recipe, machine, context
+    )
+
+
+def _of_many_calls(
+    source: Source,
+    data: DataSource | None,
+    eval_data: DataSource | None,
+    recipe: Recipe,
+    machine: Machine,
+    context: Context,
+) -> Workload:
+    asked = recipe.task
+    _refuse_single_call_options(recipe)
+    driver: Driver = (
+        generation_driver(source, context, machine)
+        if asked.driver is None
+        else user_driver(source, asked.driver, machine)
+    )
+    pools, setup = open_pools(data, eval_data, context), setup_from(context, asked, {})
+    task = None
+    if (feed := pools.first_feed()) is not None:
+        answer = witness_of(source.model, feed, driver).answer
+        driver = replace(driver, unread=_unread(list(answer), asked.outputs))
+        setup = replace(setup, writes_text="text" in answer)
+        if (choice := choose_task(asked.task, setup)).name != "signal":
+            read = {name: y for name, y in answer.items() if name not in driver.unread}
+            task, note = choice.bound(setup, read, feed)
+            context.notes.append(note)
+    if isinstance(driver, Generation):
+        driver = replace(driver, judges_words=task is not None and task.reads_text)
+    return Workload(divided(pools, task), driver, setup, task)
+
+
+def _refuse_single_call_options(recipe: Recipe) -> None:
+    target = recipe.format.target
+    given = {
+        "--state": recipe.task.state,
+        "--outputs": recipe.task.outputs and recipe.task.driver is None,
+        "--prune-tokens": recipe.pruning.prune_tokens is not None,
+        f"--target {target.name}, with its static shapes,": target.static_shapes,
+    }
+    if flag := next(filter(given.get, given), None):
+        raise InputError(
+            f"{flag} is for one file at a time, and not for a generation loop or --driver. "
+            "Leave it out, or pass one .onnx file."
+        )
+
+
+def _of_one_file(
+    source: Source,
+    data: DataSource | None,
+    eval_data: DataSource | None,
+    recipe: Recipe,
+    machine: Machine,
+    context: Context,
+) -> Workload:
+    model, asked, outputs = source.model, recipe.task, context.outputs
+    if context.beside_model(GENAI_CONFIG):
+        size = head_size_of(context)
+        context = replace(context, inputs=tuple(with_head_size(x, size) for x in context.inputs))
     setup = replace(
         setup_from(context, asked, dict(model.metadata_props)),
         independent=independent_outputs(model),

@@ -11,6 +11,7 @@ from quantize_cli.drivers.driver import Driver
 from quantize_cli.errors import ToolError
 from quantize_cli.graph.accelerators import shapes_to_pin, soften_masks, with_shapes
 from quantize_cli.graph.draws import draws_numbers
+from quantize_cli.graph.fusion.attention import with_fused_attention
 from quantize_cli.graph.prepare import prepare
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.plan.targets import Format
@@ -49,17 +50,19 @@ def prepared(
 ) -> Baseline:
     log.debug("preparing the graph")
     every = chain([samples.calibration, samples.check])
-    baseline = Baseline(source, witness_of(source, every[0], driver), samples.notes)
+    baseline = Baseline(source, witness_of(source, every[0], driver.briefly()), samples.notes)
     if fmt.target.static_shapes:
         baseline = _pinned(baseline, driver.calls(source, every), fmt.target.name)
     baseline = _folded(baseline, fmt)
+    if fmt.own_operators:
+        baseline = _fused(baseline)
     model, witness, notes, pruned = baseline.model, baseline.witness, baseline.notes, None
-    feed = driver.calls(model, every[:1])[0]
-    if pruning.prune_tokens is not None:
+    feed = next(iter(driver.calls(model, every[:1])), None)
+    if feed and pruning.prune_tokens is not None:
         pruned = prune_tokens(model, pruning, feed, driver.machine)
         model = pruned.model
         witness = replace(witness, answer=witness.answer_of(model))
-    shorter = keep_first_token_only(model, feed, driver.machine)
+    shorter = keep_first_token_only(model, feed, driver.machine) if feed else None
     if shorter is not None and witness.agrees(shorter):
         note = "The output reads only the first token, so the last layer computes that one alone."
         model, notes = shorter, (*notes, note)
@@ -78,6 +81,17 @@ def _pinned(start: Baseline, feeds: Sequence[Feed], target: str) -> Baseline:
     note = f"{target} needs static shapes: pinned {listing}, as the samples have them."
     outputs = {name: y.shape for name, y in start.witness.answer_of(start.model).items()}
     model = with_shapes(start.model, shapes | outputs)
+    return replace(start, model=model, notes=(*start.notes, note))
+
+
+def _fused(start: Baseline) -> Baseline:
+    model, count = with_fused_attention(start.model)
+    if not count:
+        return start
+    if not start.witness.agrees(model):
+        note = "Fusing the attention changed the float outputs, so it was left as exported."
+        return replace(start, notes=(*start.notes, note))
+    note = f"The attention of {count} layers is fused into GroupQueryAttention, exactly in float."
     return replace(start, model=model, notes=(*start.notes, note))
 
 

@@ -75,7 +75,8 @@ def analyzed(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recip
     unlimited = Budget(sys.maxsize)  # The number of layers bounds an analysis.
     trials, has_task = _trials(baseline, check), check.task is not None
     sensitivity = sensitivity_of(proposal, trials, recipe.effort, unlimited, has_task)
-    quantized = {name: choice for name, choice in choices.items() if not choice.spec.is_float}
+    own = proposal.candidates.draft.leading(choices)
+    quantized = {name: choice for name, choice in own.items() if not choice.spec.is_float}
     groups = sensitivity.by_group(quantized, _MOST_ANALYZED)
     alone = {name: db + 10 * math.log10(len(g)) for g, db in groups.items() for name in g}
     goal = goal_of(recipe.gates, sensitivity, samples, source.model if baseline.pruned else None)
@@ -111,5 +112,10 @@ def _trials(baseline: Baseline, check: Check) -> Trials:
         check.samples.calibration,
     )
     return Trials(
-        baseline.model, samples, check.driver, check.make_judge, check.arithmetic, decisions
+        baseline.model,
+        samples,
+        check.driver.briefly(),
+        check.make_judge,
+        check.arithmetic,
+        decisions,
     )

@@ -1,5 +1,6 @@
 """Trying the written file, and putting together all that is known of it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -7,10 +8,13 @@ import onnx_ir as ir
 from quantize_cli.audit.rules import violations
 from quantize_cli.audit.trained import trained_layers
 from quantize_cli.errors import InputError, ToolError
+from quantize_cli.folder.save import StagedFolder
+from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.draws import draws_numbers
+from quantize_cli.graph.load import Source
 from quantize_cli.graph.save import Staged
 from quantize_cli.plan.targets import Format
-from quantize_cli.result import Result
+from quantize_cli.result import PartReport, Result, Size
 from quantize_cli.runtime.kernels import kernels_of
 from quantize_cli.runtime.session import CPU, RunError
 from quantize_cli.search.candidates import Candidate, Proposal
@@ -21,10 +25,15 @@ from quantize_cli.verify.check import Check
 
 
 def verified(
-    check: Check, baseline: Baseline, proposal: Proposal, candidate: Candidate, file: Staged
+    check: Check,
+    baseline: Baseline,
+    proposal: Proposal,
+    candidate: Candidate,
+    file: Staged | StagedFolder,
 ) -> Result:
     fmt, machine, pruned = check.format, check.driver.machine, baseline.pruned
     _obey_rules(candidate.model, fmt)
+    _ = check.judge  # First, since a generation loop follows the model that answers first.
     # The driver can fix the draws of a model in memory. The file itself is then run for its time.
     model = candidate.model if draws_numbers(candidate.model) else file.path
     try:
@@ -49,6 +58,7 @@ def verified(
     return replace(
         result,
         layers=(*own, *trained),
+        parts=part_reports(check.source, file.sizes if isinstance(file, StagedFolder) else {}),
         search_runs=proposal.runs,
         tensors=tuple(tensor_reports(proposal.candidates.ranges, candidate.plan)),
         refinements=refinement_counts(proposal.candidates.draft, candidate),
@@ -59,6 +69,16 @@ def verified(
             *faults,
             *result.warnings,
         ),
+    )
+
+
+def part_reports(source: Source, sizes: Mapping[str, int]) -> tuple[PartReport, ...]:
+    """For a folder's files, given their new sizes by stem."""
+    parts = source.parts if isinstance(source, FolderSource) else {}
+    return tuple(
+        PartReport(stem, part.file.as_posix(), Size(part.size, sizes[stem]))
+        for stem, part in parts.items()
+        if stem in sizes
     )
 
 

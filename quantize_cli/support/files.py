@@ -115,7 +115,9 @@ def import_extra(module: str, extra: str, path: Path) -> ModuleType:
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
+        package = module.partition(".")[0]
         raise InputError(
-            f"{path}: reading {extra} needs the {module} package ({error}). "
-            f'Run `pip install ".[{extra}]"` in a clone of this project, or `pip install {module}`.'
+            f"{path}: reading {extra} needs the {package} package ({error}). "
+            f'Run `pip install ".[{extra}]"` in a clone of this project, or '
+            f"`pip install {package}`."
         ) from error

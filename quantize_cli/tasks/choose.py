@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantize_cli.errors import InputError
@@ -39,6 +39,8 @@ class TaskChoice:
 def choose_task(asked: str, setup: TaskSetup) -> TaskChoice:
     if asked != "auto":
         return TaskChoice(asked)
+    # A config describes the models of a loop, and not what the loop makes of their outputs.
+    setup = replace(setup, config={}, pooling={}) if setup.loop else setup
     for name in TASK_NAMES:
         if evidence := task_named(name).evidence(setup):
             return TaskChoice(name, evidence)

@@ -10,6 +10,7 @@ from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 from quantize_cli.tasks.task import Tally, TaskSetup
 
+LEAST = 1e-30  # Keeps a logarithm finite.
 _SUM_TOLERANCE = 0.02  # Probabilities in float16 add up to 1 within this.
 _ULTRALYTICS = re.compile(r"(\d+): (['\"])(.*?)\2")
 
@@ -78,3 +79,9 @@ def differing(caption: str, own: Sequence[str], other: Sequence[str]) -> Panel:
     changes = difflib.SequenceMatcher(None, own, other, autojunk=False).get_opcodes()
     spans = (("".join(own[a:b]) or "\u2038", kind != "equal") for kind, a, b, _, _ in changes)
     return Panel(caption, spans=tuple(spans))
+
+
+def divergence(exact: Array, found: Array) -> float:
+    """Kullback and Leibler's, of [decisions, classes], summed over the decisions."""
+    ratio = np.log((exact + LEAST) / (found + LEAST))
+    return float(np.einsum("tv,tv->t", exact, ratio).sum(dtype=np.float64))

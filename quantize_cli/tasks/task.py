@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 
 Item = TypeVar("Item")
+Loop: TypeAlias = Literal["causal", "encoder-decoder", "user"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class TaskSetup:
     bgr: bool = False
     streams: bool = False
     """Whether each answer is a whole sequence, as [1, time, width]."""
+    loop: Loop | None = None
+    """The kind of job, if it has many calls. What it writes is the answer's `text`."""
+    writes_text: bool = False
 
     def architecture(self, *endings: str) -> str | None:
         """As evidence of a task: the config's architecture, if it has one of these endings."""
@@ -96,6 +100,8 @@ class Task(ABC, Generic[Item]):
     """Whether all the float model's items may stay in memory."""
     fixed_shapes: ClassVar[bool] = True
     reads_features: ClassVar[bool] = False
+    reads_text: ClassVar[bool] = False
+    """Whether its agreement is that of what a loop writes by itself."""
 
     outputs: tuple[str, ...]
     """Those that it reads."""

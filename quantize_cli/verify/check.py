@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from quantize_cli.prune.tokens import Pruned
 from quantize_cli.recipe.options import Gates
 from quantize_cli.result import DataSummary, OutputQuality, Pruning, Result, Size, Speed
 from quantize_cli.runtime.session import Optimize, RunError
-from quantize_cli.runtime.timing import speed_of, time_interleaved
+from quantize_cli.runtime.timing import speeds_against_first
 from quantize_cli.support.lazy import evenly
 from quantize_cli.support.progress import log
 from quantize_cli.tasks.choose import likely_flags
@@ -131,10 +131,9 @@ class Check:
             return []
         log.debug("timing")
         sample = typical(self.samples.check)
-        runs = [partial(self.driver.load(model), sample) for model in (self.source.model, *models)]
+        jobs = [self.driver.timed(model, sample) for model in (self.source.model, *models)]
         gated = self.gates.min_speedup is not None
-        times = time_interleaved(runs, _GATE_SECONDS if gated else _TIMING_SECONDS)
-        return [speed_of(times[:, 0], column, machine) for column in times.T[1:]]
+        return speeds_against_first(jobs, _GATE_SECONDS if gated else _TIMING_SECONDS, machine)
 
     def result(self, answers: Sequence[Feed], size: int, speeds: Sequence[Speed]) -> Result:
         """What any model's check gives, before its layers and warnings."""

@@ -12,8 +12,8 @@ from quantize_cli import InputError
 from quantize_cli.tasks import TASK_NAMES
 from quantize_cli.tasks.choose import choose_task
 from quantize_cli.tasks.intervals import wilson
-from quantize_cli.tasks.kinds.ctc import edit_distance
 from quantize_cli.tasks.task import TaskSetup
+from quantize_cli.tasks.wording import edit_distance
 from tests.tasks.support import agreement, judge_of, named
 
 RNG = np.random.default_rng(0)

@@ -25,12 +25,12 @@ def running(label: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"{label}: raised {type(error).__name__}: {error}{_place(error, label)}. "
+            f"{label}: raised {type(error).__name__}: {error}{line_in(error, label)}. "
             "Mend that code and run again."
         ) from error
 
 
-def _place(error: BaseException, label: str) -> str:
+def line_in(error: BaseException, label: str) -> str:
     reference = REFERENCE.fullmatch(label)
     file = reference and Path(reference["file"]).absolute()
     frames = traceback.extract_tb(error.__traceback__)

@@ -34,6 +34,9 @@ class Tokenizer:
         """Without the opening and closing special tokens."""
         return list(self._whole.encode(text, add_special_tokens=False).ids)
 
+    def text(self, ids: Sequence[int]) -> str:
+        return str(self._whole.decode(list(ids), skip_special_tokens=True))
+
     def cutting_at(self, length: int) -> Callable[[Sequence[str]], Any]:
         """A function from a text, or a pair, to an encoding with `ids` and `type_ids`."""
         if hasattr(self._library, "CompiledTokenizer"):

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from quantize_cli.data.formats.chats import Chat, read_chats
 from quantize_cli.data.formats.passages import Passage, read_passages
+from quantize_cli.data.preprocess.chat_template import find_template
 from quantize_cli.data.preprocess.token_inputs import fill, role_of, token_roles
 from quantize_cli.data.preprocess.tokenizer import Tokenizer
 from quantize_cli.data.readers import Reader
@@ -29,7 +31,7 @@ _MAX_BLOCKS = 128  # More reads a long text more fully, and takes longer to toke
 def _takes_text(context: Context) -> bool:
     """Whether the model takes text, which decides how a CSV file is read."""
     roles = set(map(role_of, context.inputs))
-    has_tokenizer = bool(context.options.tokenizer or context.beside_model("tokenizer.json"))
+    has_tokenizer = context.tokenizer_file() is not None
     takes_ids = "ids" in token_roles(context.inputs).values()
     lone_ids = roles == {"ids"} and len(context.inputs) == 1
     return _takes_strings(context) or lone_ids or (takes_ids and (has_tokenizer or "mask" in roles))
@@ -39,6 +41,11 @@ def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
     if _takes_strings(context):
         return chain([_strings(path, context) for path in files])
     encoder = _Encoder(files[0], context)
+    chats = {path: found for path in files if (found := read_chats(path, context))}
+    if chats:
+        others = [path for path in files if path not in chats]
+        spoken = (_chats(path, found, encoder, context) for path, found in chats.items())
+        return chain([*spoken, read(others, context) if others else ()])
     passages = {path: read_passages(path, context) for path in files}
     if encoder.is_causal and all(path.suffix.lower() == ".txt" for path in files):
         windows = chain([_windows(path, passages[path], encoder, context) for path in files])
@@ -108,13 +115,13 @@ class _Encoder:
 
 
 def _load_tokenizer(source: Path, context: Context) -> Tokenizer:
-    path = context.options.tokenizer or context.beside_model("tokenizer.json")
+    path = context.tokenizer_file()
     if path is None:
         raise InputError(
             f"{source}: text needs the model's tokenizer. "
             "Put its tokenizer.json beside the model, or give --tokenizer FILE."
         )
-    return Tokenizer(path / "tokenizer.json" if path.is_dir() else path)
+    return Tokenizer(path)
 
 
 def _longest(tokenizer: Tokenizer, context: Context) -> int:
@@ -129,6 +136,8 @@ def _longest(tokenizer: Tokenizer, context: Context) -> int:
 
 def _is_causal(context: Context, *, closes_text: bool) -> bool:
     """Without a cache or a config to tell, an encoder is known by its closing special token."""
+    if context.loop:
+        return context.loop == "causal"
     if "cache" in map(role_of, context.inputs):
         return True
     if architectures := str(context.config("config.json").get("architectures") or ""):
@@ -152,6 +161,33 @@ def _rows(
         return Sample(where, lambda: encoder.encode(own, where), identity, path, cells)
 
     return Lazy(each * len(passages), sample)
+
+
+def _chats(
+    path: Path, chats: Sequence[Chat], encoder: _Encoder, context: Context
+) -> Sequence[Sample]:
+    template = find_template(context)
+    if template is None:
+        context.notes.append(f"{path}: the model has no chat template, so the turns were joined.")
+    else:
+        context.notes.append(
+            f"{path}: each chat went through the template in {template.path.name}."
+        )
+
+    def sample(index: int) -> Sample:
+        line, messages = chats[index]
+        where = f"{path}, line {line}"
+
+        def feed() -> Feed:
+            if template is None:
+                return encoder.encode(["\n".join(turn["content"] for turn in messages)], where)
+            # A template writes the special tokens itself.
+            ids = encoder.tokenizer.bare_ids(template.render(messages, where))[: encoder.length]
+            return encoder.feed(ids, [0] * len(ids), where)
+
+        return Sample(where, feed, file=path)
+
+    return Lazy(len(chats), sample)
 
 
 def _windows(

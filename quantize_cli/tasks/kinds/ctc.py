@@ -13,6 +13,7 @@ from quantize_cli.result import Panel
 from quantize_cli.tasks import decisions, drawing
 from quantize_cli.tasks.signal.views import FEATURES
 from quantize_cli.tasks.task import Tally, Task, TaskSetup
+from quantize_cli.tasks.wording import edit_distance
 
 _BLANK = re.compile(r"[<\[](blk|blank|pad|eps)[>\]]", re.IGNORECASE)
 _SPECIAL = re.compile(r"</?\w+>|\[[A-Z]+\]")
@@ -73,16 +74,6 @@ class Ctc(Task[Transcript]):
     def panel(self, item: Transcript, other: Transcript, feed: Feed) -> Panel:
         picture = drawing.jpeg(drawing.shown(feed, self.setup.bgr))
         return replace(decisions.differing("", item.text, other.text), picture=picture)
-
-
-def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
-    """Levenshtein's: the fewest insertions, deletions and substitutions."""
-    others, steps = np.array(list(second), str), np.arange(len(second) + 1)
-    row = steps
-    for piece in first:
-        kept = np.minimum(row[:-1] + (others != piece), row[1:] + 1)
-        row = np.minimum.accumulate(np.append(row[0] + 1, kept) - steps) + steps
-    return int(row[-1])
 
 
 def _holds_frames(values: Array) -> bool:

@@ -11,15 +11,18 @@ from quantize_cli.result import Panel
 from quantize_cli.tasks import decisions
 from quantize_cli.tasks.signal.views import FEATURES
 from quantize_cli.tasks.task import Tally, Task, TaskSetup, wrong_outputs
+from quantize_cli.tasks.wording import edit_distance, words_of
 
-_LEAST = 1e-30  # Keeps a logarithm finite.
 _LIKELY_VOCABULARY = 2000  # Fewer are more often the width of a hidden state.
 
 
 class Prediction(NamedTuple):
     ids: Array
     probabilities: Array
-    """[tokens, vocabulary]. A model may give them for the last tokens only."""
+    """[tokens, vocabulary]. A model may give them for the last tokens only.
+    A loop's go on past `ids`, through the tokens that the float model wrote."""
+    text: str | None = None
+    """What a loop wrote by itself."""
 
 
 class LanguageModel(Task[Prediction]):
@@ -33,19 +36,25 @@ class LanguageModel(Task[Prediction]):
         super().__init__(setup, answer, feed)
         ids = decisions.token_ids(feed)
         expected = "token ids as an input, and logits as batch x tokens x vocabulary"
+        if setup.loop == "encoder-decoder":
+            remedy = "Use --task generate, which reports the next token and the KL divergence too."
+            raise wrong_outputs("--task lm", "a causal language model", answer, remedy)
         if ids is None:
             raise wrong_outputs("--task lm", expected, answer)
 
         def fits(y: Array) -> bool:
-            shaped = y.ndim == 3 and len(y) == len(ids) and y.shape[1] in (1, ids.shape[1])
+            shaped = y.ndim == 3 and len(y) == len(ids)
+            shaped = shaped and (setup.loop == "causal" or y.shape[1] in (1, ids.shape[1]))
             return y.dtype.kind == "f" and shaped and y.shape[2] > ids.max()
 
         self.outputs = (self.first_output(answer, fits, expected),)
         self._already = decisions.are_probabilities(answer[self.outputs[0]])
-        self.predicts_every_token = answer[self.outputs[0]].shape[1] > 1
+        self.predicts_every_token = answer[self.outputs[0]].shape[1] >= max(ids.shape[1], 2)
 
     @classmethod
     def evidence(cls, setup: TaskSetup) -> str | None:
+        if setup.loop is not None:
+            return "it is a causal language model" if setup.loop == "causal" else None
         return setup.architecture("ForCausalLM", "LMHeadModel")
 
     def suggestion(self, answer: Feed, feed: Feed) -> str | None:
@@ -57,19 +66,22 @@ class LanguageModel(Task[Prediction]):
         ids = decisions.token_ids(feed)
         assert ids is not None
         rows = (decisions.real_rows(x, feed) for x in (ids, answer[self.outputs[0]]))
+        text = str(answer["text"].item()) if self.setup.writes_text else None
         return [
-            Prediction(tokens, decisions.probabilities(logits, self._already))
+            Prediction(tokens, decisions.probabilities(logits, self._already), text)
             for tokens, logits in zip(*rows, strict=True)
         ]
 
     def tally(self, exact: Prediction, found: Prediction) -> Tally:
         ours, theirs = exact.probabilities, found.probabilities
-        ratio = np.log((ours + _LEAST) / (theirs + _LEAST))
-        divergence = np.einsum("tv,tv->t", ours, ratio).sum(dtype=np.float64)
-        return decisions.same_decisions(ours, theirs)._replace(extra=np.array([divergence]))
+        words, others = (words_of(x.text or "") for x in (exact, found))
+        extra = [decisions.divergence(ours, theirs), len(words), edit_distance(words, others)]
+        return decisions.same_decisions(ours, theirs)._replace(extra=np.array(extra))
 
     def figures(self, total: Tally) -> dict[str, float]:
-        return {"KL divergence": max(float(total.extra[0] / total.units), 0)}
+        divergence, words, changed = map(float, total.extra)
+        written = {"unchanged words (%)": max(100 - 100 * changed / words, 0)} if words else {}
+        return {"KL divergence": max(divergence / total.units, 0), **written}
 
     def panel(self, item: Prediction, other: Prediction, feed: Feed) -> Panel:
         words = self.setup.alphabet()
@@ -82,10 +94,10 @@ class LanguageModel(Task[Prediction]):
 def perplexity(items: Iterable[Prediction]) -> float:
     """NaN if no item has a token to predict."""
     total, count = 0.0, 0
-    for ids, probabilities in items:
-        if len(probabilities) == len(ids):
+    for ids, probabilities, _ in items:
+        if len(probabilities) >= len(ids):
             chosen = probabilities[np.arange(len(ids) - 1), ids[1:]]
-            total -= float(np.log(chosen + _LEAST).sum(dtype=np.float64))
+            total -= float(np.log(chosen + decisions.LEAST).sum(dtype=np.float64))
             count += len(chosen)
     return math.exp(total / count) if count else math.nan
 

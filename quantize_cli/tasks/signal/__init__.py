@@ -63,6 +63,8 @@ class Signal:
         quantities = set()
         for outputs, inputs in zip(self.reference, self._inputs, strict=True):
             for name, values in outputs.items():
+                if values.dtype.kind == "U" and len(outputs) > 1:
+                    continue  # A loop's text has no SQNR, and its other outputs do.
                 survey = surveys.setdefault(name, Survey(name))
                 if _is_quantity(values):
                     quantities.add(name)

@@ -1,0 +1,1 @@
+"""For `--form ort`: plain float operators, rewritten as onnxruntime's fused ones."""

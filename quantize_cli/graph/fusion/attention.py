@@ -1,0 +1,128 @@
+"""Cached self-attention as GroupQueryAttention, which neither repeats nor transposes the cache.
+
+The export's own mask and angles are fed to it, so that padding, sliding windows and any scaling of
+the positions mean what they did.
+"""
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize_cli.graph.edit import Builder, is_op, name_of, remove_unused
+from quantize_cli.graph.fusion.matching import (
+    AddedMask,
+    CachedAttention,
+    Heads,
+    before_split,
+    cached_attention,
+)
+from quantize_cli.graph.rewrite import operand
+
+_MASKED = np.float32(-1e30)  # Finite, so that a padded token's row gives no NaN.
+_HEAD_STEP = 8  # The kernel takes head sizes that are multiples of this.
+
+
+def with_fused_attention(model: ir.Model) -> tuple[ir.Model, int]:
+    """A copy, and the number of layers that were fused in it."""
+    matches = (cached_attention(node) for node in model.graph if is_op(node, "Softmax"))
+    if not any(matches):
+        return model, 0
+    fused = model.clone()
+    found = [cached_attention(node) for node in fused.graph if is_op(node, "Softmax")]
+    fuser = _Fuser(fused)
+    count = sum(fuser.fuse(attention) for attention in found if attention)
+    remove_unused(fused)
+    fused.graph.sort()
+    return fused, count
+
+
+class _Fuser(Builder):
+    """Adds nodes at the end of the graph, which is sorted afterwards. Layers share many."""
+
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__(model)
+        self._sizes: dict[str, tuple[ir.Value, ir.Value]] = {}
+        self._bias = functools.cache(self._new_bias)
+        self._table = functools.cache(self._new_table)
+        self._lengths = functools.cache(self._new_lengths)
+        self._places = functools.cache(self._new_places)
+
+    def fuse(self, found: CachedAttention) -> bool:
+        pasts = [operand(cache, 0) for cache in found.caches]
+        heads, kv_heads, size = _dim(found.queries.value, 1), _dim(pasts[0], 1), _dim(pasts[0], 3)
+        is_float = pasts[0].dtype == ir.DataType.FLOAT
+        if (
+            not (heads and kv_heads and size and is_float)
+            or size % _HEAD_STEP
+            or size != _dim(pasts[1], 3)
+        ):
+            return False
+        queries = self._merged(found.queries.value)
+        # The first layer of each file gives the sizes, which are the same in all its others.
+        file = name_of(pasts[0]).rpartition("/")[0]
+        if file not in self._sizes:
+            rows = self._slice(self.op("Shape", queries), 0, 2)
+            past = self._slice(self.op("Shape", pasts[0]), 2, 3)
+            self._sizes[file] = rows, self.op("Add", past, self._slice(rows, 1, 2))
+        rows, total = self._sizes[file]
+        node = self.node(
+            "GroupQueryAttention",
+            self._rotated(queries, found.queries, rows, size),
+            self._rotated(self._merged(found.keys.value), found.keys, rows, size),
+            self._merged(found.values),
+            *pasts,
+            *self._lengths(rows, total),
+            *[None] * 3,
+            self._bias(found.mask, total),
+            outputs=3,
+            num_heads=heads,
+            kv_num_heads=kv_heads,
+            scale=found.scale,
+        )
+        olds = found.result, *(cache.outputs[0] for cache in found.caches)
+        for old, new in zip(olds, self.make_contrib(node).outputs, strict=True):
+            self.replace(old, new)
+        return True
+
+    def _merged(self, heads: ir.Value) -> ir.Value:
+        if (whole := before_split(heads)) is not None:
+            return whole
+        swapped = self.op("Transpose", heads, perm=[0, 2, 1, 3])
+        return self.op("Reshape", swapped, np.array([0, 0, -1]))
+
+    def _rotated(self, merged: ir.Value, heads: Heads, rows: ir.Value, size: int) -> ir.Value:
+        """The operator looks angles up by position. Its table here has one row for each token."""
+        if heads.angles is None:
+            return merged
+        tables = (self._table(angles, rows, size) for angles in heads.angles)
+        node = self.node("RotaryEmbedding", merged, self._places(rows), *tables)
+        return self.make_contrib(node).outputs[0]
+
+    def _new_table(self, angles: ir.Value, rows: ir.Value, size: int) -> ir.Value:
+        half = self.op("Squeeze", self._slice(angles, 0, size // 2, axis=3), np.array([1]))
+        every = self.op("Expand", half, self.op("Concat", rows, np.array([1]), axis=0))
+        return self.op("Reshape", every, np.array([-1, size // 2]))
+
+    def _new_places(self, rows: ir.Value) -> ir.Value:
+        count = self.op("ReduceProd", rows, keepdims=0)
+        return self.op("Reshape", self.op("Range", np.int64(0), count, np.int64(1)), rows)
+
+    def _new_lengths(self, rows: ir.Value, total: ir.Value) -> tuple[ir.Value, ir.Value]:
+        narrow = self.op("Cast", total, to=ir.DataType.INT32.value)
+        last = self.op("Expand", self.op("Sub", narrow, np.int32(1)), self._slice(rows, 0, 1))
+        return last, self.op("Squeeze", narrow)
+
+    def _new_bias(self, mask: AddedMask, total: ir.Value) -> ir.Value:
+        cut = self.op("Slice", mask.value, np.array([0]), total, np.array([-1]))
+        if mask.is_boolean:
+            return self.op("Where", cut, np.float32(0), _MASKED)
+        return self.op("Max", cut, _MASKED)
+
+    def _slice(self, x: ir.Value, start: int, end: int, axis: int = 0) -> ir.Value:
+        return self.op("Slice", x, *(np.array([number]) for number in (start, end, axis)))
+
+
+def _dim(value: ir.Value, axis: int) -> int | None:
+    size = value.shape[axis] if value.shape is not None and len(value.shape) == 4 else None
+    return size if isinstance(size, int) else None

@@ -1,0 +1,22 @@
+"""Weights in blocks, as onnxruntime's MatMulNBits reads them."""
+
+import numpy as np
+
+from quantize_cli.numerics.tensors import Array
+
+BYTE_ZERO = 128
+"""The zero point of 8-bit blocks, which is the operator's default."""
+
+
+def packed_blocks(unsigned: Array, block: int, bits: int) -> Array:
+    """From [reduction, channels] to [channels, blocks, bytes]. Padding meets no input."""
+    rows = np.pad(unsigned.T, ((0, 0), (0, -len(unsigned) % block)))
+    return packed_rows(rows, bits).reshape(len(rows), -1, block * bits // 8)
+
+
+def packed_rows(rows: Array, bits: int) -> Array:
+    """With 4 bits, the first of two values is the low half of their byte."""
+    if bits == 8:
+        return np.ascontiguousarray(rows)
+    even = np.pad(rows, ((0, 0), (0, rows.shape[1] % 2)))
+    return np.ascontiguousarray(even[:, ::2] | even[:, 1::2] << 4)
