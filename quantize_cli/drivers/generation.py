@@ -54,6 +54,15 @@ class Generation(ManyCalls):
             own = self._follow(script, state, rows, room)
         return {"logits": np.concatenate(rows)[None], "text": np.array([self.decode(own)])}
 
+    def exercise(self, callees: Callees, sample: Feed) -> None:
+        self.answer(callees, sample)
+        if _CACHED in callees:
+            # The other decoder has seen only the prompt, and a user's may be longer.
+            state = self._start(callees, sample)
+            prompt, fed = self._given(sample)
+            written = next(x for (key, _), x in [*self.scripts.items()] if key == hash_feed(sample))
+            state.after([*prompt, *fed, *written[:-1]])
+
     def timed(self, model: ir.Model | Path, sample: Feed) -> Callable[[], Mapping[str, float]]:
         """Every model takes the same steps, whatever it would have written."""
         callees = self.callees(model, lambda part: Session(part, self.machine))

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib import resources
 
 from quantize_cli.report import summary, words
@@ -86,11 +87,14 @@ def _alerts(result: Result) -> Iterator[Html]:
 def _cards(result: Result) -> Iterator[Html]:
     if size := result.size:
         bars = [(n, words.file_size(n)) for n in (size.float_bytes, size.quantized_bytes)]
-        yield _card("Size", words.times(size.ratio, "smaller", "larger"), _before_after(bars))
+        parts = map(partial(tag, "p"), summary.part_lines(result))
+        change = words.times(size.ratio, "smaller", "larger")
+        yield _card("Size", change, _before_after(bars), *parts)
     if speed := result.speed:
         times = [(ms, words.duration(ms)) for ms in (speed.float_ms, speed.quantized_ms)]
         spread = tag("p", summary.speed_spread(speed), class_="muted")
-        yield _card("Speed", summary.speed_change(speed), _before_after(times), spread)
+        phases = map(partial(tag, "p"), summary.phase_lines(speed))
+        yield _card("Speed", summary.speed_change(speed), _before_after(times), *phases, spread)
     if found := result.agreement:
         basis = tag("p", summary.agreement_basis(found) if found.count else "", class_="muted")
         figure = f"{found.percent:.2f}%" if found.count else "no evidence"

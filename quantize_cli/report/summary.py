@@ -82,8 +82,7 @@ def _measured_rows(result: Result, verbose: bool) -> Iterator[Row]:
         if result.quantized_share is not None and result.quantized_share < _NEARLY_ALL:
             line += f"; {result.quantized_share:.0%} of the weights are quantized"
         yield Row("Size", line, "warn" if "smaller" in result.unmet else "plain")
-    for part in result.parts if len(result.parts) > 1 else ():
-        yield Row("Size", f"{part.file}: {size_line(part.size)}")
+    yield from (Row("Size", line) for line in part_lines(result))
     if result.speed:
         yield Row(
             "Speed", speed_line(result.speed), "warn" if "faster" in result.unmet else "plain"
@@ -140,6 +139,10 @@ def data_rows(data: DataSummary, *, calibrated: bool = True) -> Iterator[Row]:
 def size_line(size: Size) -> str:
     before, after = words.file_size(size.float_bytes), words.file_size(size.quantized_bytes)
     return f"{words.times(size.ratio, 'smaller', 'larger')}, {before} -> {after}"
+
+
+def part_lines(result: Result) -> list[str]:
+    return [f"{x.file}: {size_line(x.size)}" for x in result.parts if len(result.parts) > 1]
 
 
 def speed_line(speed: Speed) -> str:
