@@ -18,7 +18,7 @@ from quantize_cli.pipeline import Job
 from quantize_cli.recipe.files import Use, default_output, files_read
 from quantize_cli.recipe.keywords import Settings, StrPath, make_options
 from quantize_cli.recipe.options import Gates, Options
-from quantize_cli.recipe.resolve import Recipe, loop_defaults, resolve
+from quantize_cli.recipe.resolve import Recipe, for_loop, loop_defaults, resolve
 from quantize_cli.result import Analysis, Result, Size
 from quantize_cli.runtime.session import Machine
 from quantize_cli.stages.compare import sizes_of
@@ -190,6 +190,7 @@ def _job(
     if recipe.task.driver is None and (loop := loop_of(source)):
         named = {name: value for name, value in given.items() if value is not None}
         recipe = checked_recipe(loop_defaults(recipe.options, loop == "causal") | named)
+        recipe = for_loop(recipe, loop == "causal")
     if compares:
         reading = dataclasses.replace(recipe.data, compares=True, scores_search=False)
         recipe = dataclasses.replace(recipe, data=reading)

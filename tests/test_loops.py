@@ -130,7 +130,7 @@ def test_a_language_model_also_writes_and_can_be_held_to_its_words(tmp_path, tex
     by_word = quantize_cli.compare(source, by_token.output, texts, task="generate", threads=1)
     assert 0 < by_token.agreement.figures["unchanged words (%)"] <= 100
     assert by_word.agreement.measure == "unchanged words"
-    assert 30 * 20 < by_word.agreement.count <= 40 * 24
+    assert 30 * 14 < by_word.agreement.count <= 40 * 16
     same = quantize_cli.compare(source, source, texts, task="generate", threads=1)
     assert same.agreement.percent == 100
 

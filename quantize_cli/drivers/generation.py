@@ -24,7 +24,8 @@ ENCODER = "encoder_model"
 _CACHED = "decoder_with_past_model"
 
 _FED_STEPS = 8  # The last tokens of a text, which go through the cache one by one.
-_NEW_TOKENS = 24  # What a language model writes after a text. Each costs a call.
+_BRIEF_STEPS = 2
+_NEW_TOKENS = 16  # What a language model writes after a text. Each costs a call.
 _AMPLE_TEXT = 64  # A text this long shows calibration and the search enough without them.
 _LONGEST_ANSWER = 224  # Whisper's own limit for one window.
 _LEAST_ANSWER = 32
@@ -72,6 +73,7 @@ class Generation(ManyCalls):
             self.scripts[key] = tuple(token for token, _ in self._written(state, rows[-1], key[1]))
         prompt, fed = self._given(sample)
         steps = (*fed, *self.scripts[key][:-1]) or prompt[-1:]
+        steps = steps if ENCODER in self.files else steps[:_FED_STEPS]
 
         def job() -> Mapping[str, float]:
             started = time.perf_counter()
@@ -89,7 +91,7 @@ class Generation(ManyCalls):
         if ENCODER in self.files:
             return self.greedy.prompt(), []
         tokens = sample["input_ids"].ravel().tolist()
-        split = len(tokens) - min(_FED_STEPS, len(tokens) // 2)
+        split = len(tokens) - min(_BRIEF_STEPS if self.brief else _FED_STEPS, len(tokens) // 2)
         return tokens[:split], tokens[split:]
 
     def _start(self, callees: Callees, sample: Feed) -> Decoding:

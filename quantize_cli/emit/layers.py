@@ -61,7 +61,12 @@ def _write_per_token(writer: Writer, node: ir.Node, layer: Layer, numbers: Round
 
 def _by_token(writer: Writer, x: ir.Value, form: TokenScale) -> tuple[ir.Value, ir.Value]:
     peaks = writer.reduce("ReduceMax", writer.op("Abs", x) if form.magnitude else x, -1)
-    sizes = writer.op("Max", peaks, np.float32(form.floor))
+    # A row of zeros needs no floor: whatever codes it gets, its size of 0 multiplies them.
+    sizes = (
+        peaks
+        if form.magnitude and writer.target.provider is None
+        else writer.op("Max", peaks, np.float32(form.floor))
+    )
     parameters = writer.ranges.grid(8).fit(form.low, 1)
     return writer.round_trip(writer.op("Div", x, sizes), *parameters, 8), sizes
 

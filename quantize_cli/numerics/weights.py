@@ -94,12 +94,22 @@ def _fit_blocks(matrix: Array, form: WeightFormat) -> WeightGrid:
         peaks = np.maximum.reduceat(matrix, starts := range(0, matrix.shape[1], form.block), axis=1)
         peaks = np.maximum(peaks, -np.minimum.reduceat(matrix, starts, axis=1))
         scale = np.maximum(peaks / form.highest, np.float32(SMALLEST_SCALE))
+        scale = _in_half_precision(scale) if form.packed else scale
         high = np.broadcast_to(np.float32(form.highest), scale.shape)
         return WeightGrid(scale, -high, high, form.block, None)
     top = (1 << form.bits) - 1
     fits = [_fit_block_columns(matrix[:, :, c], form.block, top) for c in column_chunks(matrix)]
     scale, zero = (np.concatenate(part, axis=2) for part in zip(*fits, strict=True))
+    scale = _in_half_precision(scale) if form.packed else scale
     return WeightGrid(scale, -zero, top - zero, form.block, None)
+
+
+def _in_half_precision(scale: Array) -> Array:
+    """Values that can be stored in two bytes, unless the whole weight is out of that range."""
+    limits = np.finfo(np.float16)
+    if not limits.smallest_normal < np.median(scale) <= scale.max() < limits.max:
+        return scale
+    return np.asarray(np.maximum(scale.astype(np.float16), limits.smallest_subnormal), np.float32)
 
 
 def _fit_block_columns(matrix: Array, block: int, top: int) -> tuple[Array, Array]:

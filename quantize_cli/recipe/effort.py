@@ -1,7 +1,8 @@
 """The levels of `--effort`: what each may spend. Adding a level adds a row."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,20 @@ class Effort:
     """The quality floor's budget. A run is one sample through one model."""
     trial_work: float = 3e10
     """Multiplications for one trial. Counting work, not time, keeps the result repeatable."""
+    task_samples: tuple[int, int] = (24, 3)
+    """The fewest for a verdict and for a ranking. A task counts events, and one sample has few."""
+    tuned_regions: int = 8
+    """For `--tune`. More find finer splits, at three timings each."""
+
+    def for_loop(self, is_causal: bool) -> Self:
+        """Each sample of a generation loop takes many calls. Each token of a text is evidence."""
+        return replace(
+            self,
+            trials=self.trials // 2,
+            rounding_rows=self.rounding_rows * 3 // 2,
+            task_samples=(8, 2) if is_causal else (24, 4),
+            tuned_regions=3,
+        )
 
 
 EFFORTS: Mapping[str, Effort] = {

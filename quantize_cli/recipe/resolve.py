@@ -49,6 +49,8 @@ class Strategy:
     size_first: bool
     """Whoever asks for 4 bits and sets no gate wants the size, so the floor may spend little."""
     tune: bool
+    generates: bool = False
+    """In a generation loop each error is fed back, and each token reads every weight."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +114,11 @@ def loop_defaults(options: Options, is_causal: bool) -> dict[str, object]:
     form = {"form": "ort"} if own_operators and default_form(options) == "standard" else {}
     # Each token of a text is evidence, while an answer to a clip has a few words.
     return form | {"samples": 48 if is_causal else 128}
+
+
+def for_loop(recipe: Recipe, is_causal: bool) -> Recipe:
+    strategy = replace(recipe.strategy, generates=True)
+    return replace(recipe, effort=recipe.effort.for_loop(is_causal), strategy=strategy)
 
 
 def idle_options(recipe: Recipe) -> tuple[str, ...]:

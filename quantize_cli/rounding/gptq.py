@@ -18,7 +18,8 @@ _PANEL = 32  # Rows updated by one matrix product. It changes only the time.
 def round_with_feedback(matrix: Array, grid: WeightGrid, rows: Array, positions: int = 1) -> Array:
     """Codes for `matrix`, given its inputs `rows` as [groups, count, reduction]."""
     groups, depth, _ = matrix.shape
-    most = min(_BLOCK, max(_PANEL, _MOST_COVARIANCES // (groups * depth)))
+    largest = 2 * _BLOCK if grid.block else _BLOCK  # With 4 bits, every gain is worth its time.
+    most = min(largest, max(_PANEL, _MOST_COVARIANCES // (groups * depth)))
     blocks = -(-depth // most)
     if blocks > 1 and positions > 1 and depth // positions % 2:
         return round_nearest(matrix, grid)  # The two pairings overlap, and leave no place to cut.

@@ -17,8 +17,9 @@ from quantize_cli.search.lowering import lowered, unmixed
 from quantize_cli.search.mixed_precision import Step, fewest_steps, rank_steps, taking
 from quantize_cli.search.sensitivity import Sensitivity
 
-_SIZE_FIRST_SHARE = 0.3
-"""Where size comes first, the share of the 4-bit weights that may go to 8 bits."""
+_SIZE_FIRST_SHARE, _SHARE_IN_A_LOOP = 0.3, 0.2
+"""Where size comes first, the share of the 4-bit weights that may go to 8 bits. In a generation
+loop, size is also the time of each token."""
 _NEAR_ENOUGH_DB = 0.3
 """Where the goal is out of reach, steps that together gain less than this are not taken."""
 _ROOMY = "To reach the floor, no range clips: this model's signal is in its rare peaks."
@@ -34,7 +35,8 @@ class Floor:
         choices = proposal.choices
         with contextlib.suppress(OutOfRuns):
             if self.goal.is_met(sensitivity, choices):
-                return replace(proposal, choices=lowered(sensitivity, choices, self.goal))
+                faster = lowered(sensitivity, choices, self.goal, self.strategy.generates)
+                return replace(proposal, choices=faster)
             if roomy := _with_room(sensitivity, choices):
                 notes = (*proposal.notes, _ROOMY)
                 proposal = replace(proposal, candidates=roomy.candidates, notes=notes)
@@ -43,7 +45,8 @@ class Floor:
                     return proposal
             own = proposal.candidates.draft.leading(choices)
             free = {name: c for name, c in own.items() if not (c.pinned or c.spec.is_float)}
-            groups = sensitivity.by_group(free, self.trials)
+            rank = sensitivity.by_role if self.strategy.generates else sensitivity.by_group
+            groups = rank(free, self.trials)
             alone_db = {group[0]: db for group, db in groups.items() if len(group) == 1}
             raised = self.raised(sensitivity, choices, groups)
             if self.strategy.float_where_faster:
@@ -56,9 +59,11 @@ class Floor:
     ) -> Choices:
         draft, budget = sensitivity.candidates.draft, self.trials // 4
         precisions = (draft.format.eight_bits,) if self.strategy.size_first else draft.format.steps
-        steps = rank_steps(sensitivity, choices, precisions, groups)
+        generates = self.strategy.generates
+        steps = rank_steps(sensitivity, choices, precisions, groups, measures=not generates)
         if self.strategy.size_first:
-            steps = _affordable(draft.layers, choices, steps)
+            share = _SHARE_IN_A_LOOP if generates else _SIZE_FIRST_SHARE
+            steps = _affordable(draft.layers, choices, steps, share)
         take = partial(taking, choices, reason=self.goal.reason)
         tried: list[tuple[tuple[bool, float], Sequence[Step]]] = [((False, -math.inf), ())]
 
@@ -70,6 +75,8 @@ class Floor:
             return met
 
         try:
+            if generates and self.strategy.size_first and not holds(steps):
+                return take(steps)
             needed = fewest_steps(steps, holds, budget)
             if needed is None or all_float(take(needed)):
                 needed = _nearest_miss(sensitivity, choices, steps, budget)
@@ -109,9 +116,11 @@ def _nearest_miss(
     return fewest_steps(steps, lambda some: sqnr_db(some) >= enough, budget // 4) or steps
 
 
-def _affordable(layers: Mapping[str, Layer], choices: Choices, steps: list[Step]) -> list[Step]:
+def _affordable(
+    layers: Mapping[str, Layer], choices: Choices, steps: list[Step], share: float
+) -> list[Step]:
     small = sum(layers[name].parameters for name, c in choices.items() if c.spec.weight_bits < 8)
-    allowance, taken = _SIZE_FIRST_SHARE * small, []
+    allowance, taken = share * small, []
     for step in steps:
         if layers[step.layer].parameters <= allowance:
             allowance -= layers[step.layer].parameters

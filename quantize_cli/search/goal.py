@@ -20,10 +20,8 @@ _MARGIN_DB = 1.5
 """The search sees samples that calibration saw, and others come out a little worse."""
 _PEAKS_MARGIN_DB = 2.5
 """Few of a detector's scores are confident, so their error is known less well."""
-_DISAGREEMENT_SHARE = 0.7
-"""The same margin for a task: the share of the allowed disagreement that the search may use."""
 _ROOM_SHARE = 0.5
-"""A precaution is given up only if this share of even that is enough."""
+"""A precaution is given up only within this share of the disagreement that a search may use."""
 _SECOND_OPINION_SAMPLES = 128  # One trial on these costs far less than a needless search.
 _NEAR_MISS = 2.5  # Times the allowed disagreement. A count of a few events is off by this much.
 _DROP_SHARE = 0.5
@@ -68,7 +66,7 @@ def goal_of(
         aims.append(f"{gates.floor_db:g} dB")
     if judge.task is not None and judge.task_steers:
         floor = judge.task.floor if gates.min_agreement is None else gates.min_agreement
-        least_percent = 100 - _DISAGREEMENT_SHARE * (100 - floor)
+        least_percent = 100 - judge.task.search_share * (100 - floor)
         aims.append(f"{floor:g}% agreement")
     if unpruned is not None:
         pruning_db, percent = judge.standing(trials.answers(unpruned))
@@ -81,14 +79,16 @@ def goal_of(
     return Goal(least_db, least_percent, max_drop, scored, f"to reach {' and '.join(aims)}")
 
 
-def with_second_opinion(few: Sensitivity, every: Trials, goal: Goal) -> Sensitivity:
+def with_second_opinion(
+    few: Sensitivity, every: Trials, goal: Goal, choices: Choices
+) -> Sensitivity:
     """A near miss on a few samples may be chance. If more of them meet the goal, those are used."""
     samples = evenly(every.samples, _SECOND_OPINION_SAMPLES)
     if not few.trials.judge.task_steers or len(samples) <= len(few.trials.samples):
         return few
     with contextlib.suppress(OutOfRuns):
-        lost, allowed = 100 - (few.together(few.start).percent or 0), 100 - goal.least_percent
+        lost, allowed = 100 - (few.together(choices).percent or 0), 100 - goal.least_percent
         more = replace(few, trials=replace(every, samples=samples))
-        if allowed < lost < _NEAR_MISS * allowed and goal.is_met(more, few.start):
+        if allowed < lost < _NEAR_MISS * allowed and goal.is_met(more, choices):
             return more
     return few

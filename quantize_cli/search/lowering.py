@@ -11,7 +11,7 @@ from quantize_cli.search.sensitivity import Sensitivity
 _WORTHWHILE = 0.03  # Of the model's time. A smaller gain is not worth any accuracy.
 
 
-def lowered(sensitivity: Sensitivity, choices: Choices, goal: Goal) -> Choices:
+def lowered(sensitivity: Sensitivity, choices: Choices, goal: Goal, generates: bool) -> Choices:
     """Puts layers back into plain integers. Each kind of precaution is tried as a whole."""
     if not sensitivity.trials.judge.task_steers:
         return choices
@@ -27,7 +27,8 @@ def lowered(sensitivity: Sensitivity, choices: Choices, goal: Goal) -> Choices:
     def saving(names: list[str]) -> float:
         return sum(slowdown(name) * work[name] / total for name in names)
 
-    kinds = [[n for n in x if not choices[n].pinned] for x in (draft.precautions, draft.per_token)]
+    tokens = () if generates else draft.per_token
+    kinds = [[n for n in x if not choices[n].pinned] for x in (draft.precautions, tokens)]
     for names in sorted(kinds, key=saving, reverse=True):
         faster = {**choices, **dict.fromkeys(names, Choice(plain.name))}
         if saving(names) >= _WORTHWHILE and goal.with_room().is_met(sensitivity, faster):

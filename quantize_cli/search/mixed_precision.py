@@ -30,11 +30,12 @@ def rank_steps(
     choices: Choices,
     precisions: Sequence[str],
     groups: Mapping[tuple[str, ...], float],
+    measures: bool = True,
 ) -> list[Step]:
     """Best value first, given each group's SQNR. A later step for a layer replaces an earlier."""
     draft, work = sensitivity.candidates.draft, sensitivity.candidates.work
     noise = {name: noise_of(db) / len(group) for group, db in groups.items() for name in group}
-    worst = sorted(noise, key=noise.__getitem__, reverse=True)[:_MEASURED_AT_EACH_RUNG]
+    worst = sorted(noise, key=noise.__getitem__, reverse=True)[: _MEASURED_AT_EACH_RUNG * measures]
     all_work, all_size = sum(work.values()) or 1, sum(x.parameters for x in draft.layers.values())
 
     valued: list[tuple[float, Step]] = []

@@ -9,11 +9,18 @@ _DB_FOR_TIME = 18
 """Each 1% of extra time must buy a hundredth of this."""
 
 
-def with_more_per_token(sensitivity: Sensitivity, choices: Choices) -> Choices:
+def with_more_per_token(sensitivity: Sensitivity, choices: Choices, generates: bool) -> Choices:
     """A layer's own error does not show how much the model amplifies it; one trial does."""
     candidates = sensitivity.candidates
     draft, work = candidates.draft, candidates.work
-    free = [n for n in draft.layers if n in draft.per_token_helps and not choices[n].pinned]
+    helped = draft.per_token_helps
+    if generates and (draft.per_token or helped):
+        # Every layer that widens its input: most are cheap to scale, and a head picks the token.
+        static = (x for n, x in draft.layers.items() if choices[n].spec.static_bits == 8)
+        helped |= {
+            x.name for x in static if x.kind == "dense" and x.parameters > x.weight.inputs**2
+        }
+    free = [n for n in draft.layers if n in helped and not choices[n].pinned]
     more = {**choices, **dict.fromkeys(free, Choice("per-token"))}
     extra = sum(work[n] * candidates.costs.per_token_share(draft.layers[n]) for n in free)
     needed_db = max(1.0, _DB_FOR_TIME * extra / (sum(work.values()) + 1))

@@ -1,9 +1,11 @@
 """Sensitivity analysis: how much of the model's error each layer causes."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from quantize_cli.numerics.affine import decibels
 from quantize_cli.numerics.padding import real_tokens
 from quantize_cli.plan.types import Choice, Choices
 from quantize_cli.recipe.effort import Effort
@@ -15,8 +17,8 @@ from quantize_cli.support.progress import log, track
 from quantize_cli.tasks.judge import Standing
 
 _FIRST_GROUPS = 8  # Fewer leave more trials for narrowing down the worst.
-_LEAST_SAMPLES, _LEAST_FOR_TASK = (6, 2), (24, 3)
-"""For a verdict and for a ranking. A task counts events, of which one sample has few."""
+_LEAST_SAMPLES = 6, 2  # For a verdict and for a ranking.
+_LEAST_HALF = 0.1  # Of a group's noise. A difference of two measurements cannot show less.
 _CALL_WORK = 2e6  # The multiplications that take as long as one call of a stream's loop.
 
 
@@ -78,6 +80,25 @@ class Sensitivity:
             found |= {half: measure(half) for half in (worst[:middle], worst[middle:])}
         return found
 
+    def by_role(self, choices: Choices, budget: int) -> dict[tuple[str, ...], float]:
+        """The same in few trials, for a stack of like blocks: one role's layers are alike too."""
+        roles = defaultdict(list)
+        for name in choices:
+            roles[re.sub(r"\d+", "", name)].append(name)
+        if len(choices) <= budget or not 2 < len(roles) <= budget:
+            return self.by_group(choices, budget)
+
+        def noise(group: Sequence[str]) -> float:
+            return noise_of(self.alone_db({name: choices[name] for name in group}))
+
+        found = {tuple(group): noise(group) for group in track(list(roles.values()), "ranking")}
+        for _ in track(range(budget - len(roles)), "narrowing down"):
+            worst = max((group for group in found if len(group) > 1), key=found.__getitem__)
+            both, middle = found.pop(worst), len(worst) // 2
+            found[worst[:middle]] = first = noise(worst[:middle])
+            found[worst[middle:]] = max(both - first, _LEAST_HALF * both)
+        return {group: decibels(1, share) for group, share in found.items()}
+
 
 def sensitivity_of(
     proposal: Proposal, trials: Trials, effort: Effort, budget: Budget, has_task: bool
@@ -88,7 +109,7 @@ def sensitivity_of(
     if (calls := trials.driver.length(trials.samples[0])) > 1:
         work = calls * (work + _CALL_WORK)
     affordable = int(effort.trial_work / (work + 1))
-    least, least_ranking = _LEAST_FOR_TASK if has_task else _LEAST_SAMPLES
+    least, least_ranking = effort.task_samples if has_task else _LEAST_SAMPLES
     trials = replace(trials, samples=evenly(trials.samples, min(max(affordable, least), 64)))
     ranking_samples = min(max(affordable // 4, least_ranking), 32)
     return Sensitivity(proposal.candidates, trials, ranking_samples, proposal.choices, budget)

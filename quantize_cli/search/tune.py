@@ -1,35 +1,41 @@
 """`--tune`: integer compute only where timing shows that it is faster."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.plan.choose import stored
-from quantize_cli.plan.types import Choices
+from quantize_cli.plan.types import Choice, Choices
 from quantize_cli.runtime.timing import time_interleaved
 from quantize_cli.search.candidates import Candidates
 from quantize_cli.support.progress import track
 
-_REGIONS = 8  # More find finer splits, at three timings each.
 _SECONDS = 0.25  # For one timing. Shorter is noisier.
 _LEAST_GAIN = 1.02  # Anything less is within the noise of such a timing.
 
 
-def tuned(candidates: Candidates, choices: Choices, sample: Feed, driver: Driver) -> Choices:
-    """Time every split into an integer head and float tail, or the reverse; then each region."""
+def tuned(
+    candidates: Candidates, choices: Choices, sample: Feed, driver: Driver, most_regions: int
+) -> Choices:
+    """Time every split into an integer head and float tail, or the reverse; then each region.
+
+    With `--form ort`, a dense layer's other choice is MatMulNBits, and not float.
+    """
     names = [name for name, c in choices.items() if c.spec.is_integer and not c.pinned]
-    regions = [run.tolist() for run in np.array_split(names, min(_REGIONS, len(names)) or 1)]
-    everything = range(len(regions))
+    regions = [run.tolist() for run in np.array_split(names, min(most_regions, len(names)) or 1)]
+    everything, draft = range(len(regions)), candidates.draft
+    rival = Choice(draft.format.eight_bits, "--tune measured MatMulNBits as faster")
 
     def in_float(which: frozenset[int]) -> Choices:
-        layers = (name for index in which for name in regions[index])
-        return stored(choices, layers, "--tune measured float compute as faster")
+        layers = [name for index in which for name in regions[index]]
+        in_blocks = (x for x in layers if rival.spec.blocks and draft.layers[x].kind == "dense")
+        others = stored(choices, layers, "--tune measured float compute as faster")
+        return others | dict.fromkeys(in_blocks, rival)
 
-    def loaded(which: frozenset[int]) -> Callable[[], Feed]:
-        return partial(driver.load(candidates.build(in_float(which)).model), sample)
+    def loaded(which: frozenset[int]) -> Callable[[], object]:
+        return driver.timed(candidates.build(in_float(which)).model, sample)
 
     best: frozenset[int] = frozenset()
     fastest, tried = loaded(best), {best}
@@ -38,10 +44,10 @@ def tuned(candidates: Candidates, choices: Choices, sample: Feed, driver: Driver
         nonlocal best, fastest
         if which not in tried:
             tried.add(which)
-            rival = loaded(which)
-            times = time_interleaved([fastest, rival], _SECONDS)
+            other = loaded(which)
+            times = time_interleaved([fastest, other], _SECONDS)
             if np.median(times[:, 0] / times[:, 1]) > _LEAST_GAIN:
-                best, fastest = which, rival
+                best, fastest = which, other
 
     splits = [part for cut in everything for part in (everything[cut:], everything[:cut])]
     for split in track(splits, "tuning"):

@@ -46,7 +46,9 @@ def searched(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recip
             proposal = replace(proposal, runs=budget.spent, notes=notes)
     if strategy.tune:
         sample = typical(samples.calibration or samples.check)
-        choices = tuned(proposal.candidates, proposal.choices, sample, trials.driver)
+        choices = tuned(
+            proposal.candidates, proposal.choices, sample, trials.driver, effort.tuned_regions
+        )
         proposal = replace(proposal, choices=choices)
     return proposal
 
@@ -57,12 +59,15 @@ def _held_to_floor(
     trials, effort = _trials(baseline, check), recipe.effort
     sensitivity = sensitivity_of(proposal, trials, effort, budget, check.task is not None)
     # A task says how much accuracy is enough, and pruning that speed comes first.
-    if baseline.pruned is None and sensitivity.trials.judge.sqnr_steers:
+    generates = recipe.strategy.generates
+    if baseline.pruned is None and (sensitivity.trials.judge.sqnr_steers or generates):
         with contextlib.suppress(OutOfRuns):
-            proposal = replace(proposal, choices=with_more_per_token(sensitivity, proposal.choices))
+            finer = with_more_per_token(sensitivity, proposal.choices, generates)
+            proposal = replace(proposal, choices=finer)
     unpruned = check.source.model if baseline.pruned else None
     goal = goal_of(recipe.gates, sensitivity, check.samples, unpruned)
-    sensitivity = with_second_opinion(sensitivity, trials, goal)
+    if not recipe.strategy.size_first:
+        sensitivity = with_second_opinion(sensitivity, trials, goal, proposal.choices)
     return Floor(goal, effort.trials, recipe.strategy).hold(sensitivity, proposal)
 
 

@@ -92,6 +92,8 @@ class Task(ABC, Generic[Item]):
     """What the verdict rests on, in the plural."""
     floor: ClassVar[float]
     """The agreement in percent that keeps about 99% of the labelled score."""
+    search_share: ClassVar[float] = 0.7
+    """Of the allowed disagreement, what a search may use: other samples come out a little worse."""
     enough: ClassVar[int] = 30
     """With fewer units, a run warns that it cannot decide."""
     counted: ClassVar[bool] = True

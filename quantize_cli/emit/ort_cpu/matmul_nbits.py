@@ -12,10 +12,11 @@ _INTEGER_COMPUTE = 4  # The `accuracy_level` at which the kernel quantizes its i
 
 
 def write_matmul_nbits(writer: Writer, node: ir.Node, layer: Layer, weight: RoundedWeight) -> None:
-    constants = [x for x in (weight.codes, weight.scale, weight.zero_point) if x is not None]
+    constants = [writer.const(weight.codes), _scales(writer, weight)]
+    constants += [] if weight.zero_point is None else [writer.const(weight.zero_point)]
     node.resize_inputs(1 + len(constants))
-    for index, values in enumerate(constants, 1):
-        node.replace_input_with(index, writer.const(values))
+    for index, value in enumerate(constants, 1):
+        node.replace_input_with(index, value)
     node.op_type = "MatMulNBits"
     writer.make_contrib(node)
     settings = {
@@ -32,9 +33,19 @@ def rows_of_blocks(
     writer: Writer, codes: ir.Value, ids: ir.Value, weight: RoundedWeight
 ) -> ir.Value:
     """From the gathered blocks of a table, [..., blocks, bytes], to its float rows."""
-    scales = writer.op("Unsqueeze", writer.op("Gather", weight.scale, ids), np.array([-1]))
+    scales = writer.op(
+        "Unsqueeze", writer.op("Gather", _scales(writer, weight), ids), np.array([-1])
+    )
     blocks = writer.op(
         "Mul", writer.op("Sub", writer.to_float(codes), np.float32(BYTE_ZERO)), scales
     )
     width = np.array([weight.scale.shape[1] * weight.block])
     return writer.op("Reshape", blocks, writer.op("Concat", writer.op("Shape", ids), width, axis=0))
+
+
+def _scales(writer: Writer, weight: RoundedWeight) -> ir.Value:
+    """In two bytes each where that is exact. The runtime widens them as it loads the model."""
+    with np.errstate(over="ignore"):
+        halved = weight.scale.astype(np.float16)
+    is_exact = np.array_equal(halved, weight.scale)
+    return writer.to_float(writer.const(halved)) if is_exact else writer.const(weight.scale)

@@ -29,6 +29,7 @@ class LanguageModel(Task[Prediction]):
     measure = "same next token"
     unit = "tokens"
     floor = 90.0
+    search_share = 0.9  # A few texts give thousands of tokens, which leave little to chance.
     enough = 200
     small_items = False
 
