@@ -83,9 +83,9 @@ def test_the_search_raises_twins_together_and_holds_one_floor_over_both_files(tm
     source = folders.encoder_decoder(tmp_path / "t5")
     plain = quantize_cli.quantize(source, texts, weights="int4", **QUICK)
     held = quantize_cli.quantize(
-        source, texts, weights="int4", threads=1, min_agreement=80, output=tmp_path / "held"
+        source, texts, weights="int4", threads=1, min_agreement=92, output=tmp_path / "held"
     )
-    assert plain.agreement.percent < 70 < held.agreement.percent
+    assert plain.agreement.percent < 92 <= held.agreement.percent
     assert {x.name.split("/")[0] for x in held.layers if x.raised} == {x.name for x in held.parts}
     assert held.size.ratio > 2.5
 
@@ -294,3 +294,21 @@ def test_a_folder_with_no_known_loop_lists_its_files(pipeline, cli):
     assert done.returncode == 2
     assert "first.onnx, second.onnx" in done.stderr
     assert "--driver" in done.stderr
+
+
+def test_tune_may_put_a_loops_layers_into_blocks(tmp_path, texts, monkeypatch):
+    monkeypatch.setattr("quantize_cli.search.tune.time_interleaved", lambda *_: np.array([[2, 1]]))
+    result = quantize_cli.quantize(folders.causal(tmp_path / "lm"), texts, tune=True, **QUICK)
+    moved = [x for x in result.layers if "--tune" in (x.reason or "")]
+    assert moved
+    assert {(x.precision, x.kernel) for x in moved} == {("int8-blocks", "MatMulNBits")}
+
+
+def test_four_bits_without_a_gate_spend_a_fifth_of_the_weights_on_the_worst(tmp_path, texts):
+    source = folders.causal(tmp_path / "lm", layers=5)
+    plain = quantize_cli.quantize(source, texts, weights="int4", **QUICK)
+    spent = quantize_cli.quantize(source, texts, weights="int4", threads=1)
+    small = sum(x.parameters for x in plain.layers if x.precision == "int4")
+    assert 0.1 < sum(x.parameters for x in spent.layers if x.raised) / small <= 0.2
+    before, after = (x.agreement.figures["KL divergence"] for x in (plain, spent))
+    assert after < 0.75 * before
