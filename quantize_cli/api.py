@@ -3,24 +3,31 @@
 import dataclasses
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, TypeAlias, Unpack
+from typing import BinaryIO, TypeAlias, Unpack, overload
 
 import onnx
 
 from quantize_cli import pipeline
 from quantize_cli.data.sample import DataSource
+from quantize_cli.emit.provenance import is_own_output
 from quantize_cli.errors import InputError
 from quantize_cli.folder.manifest import written_files
 from quantize_cli.folder.save import check_output_folder
+from quantize_cli.folder.source import FolderSource
+from quantize_cli.folder.variants import PLACE
+from quantize_cli.graph.load import Source
 from quantize_cli.pipeline import Job
-from quantize_cli.recipe.files import Use, default_output, files_read
+from quantize_cli.plan.targets import TARGETS
+from quantize_cli.recipe.files import Use, default_output, files_read, variants_output
 from quantize_cli.recipe.keywords import Settings, StrPath, make_options
 from quantize_cli.recipe.options import Gates, Options
-from quantize_cli.recipe.resolve import Recipe, for_loop, loop_defaults, resolve
+from quantize_cli.recipe.resolve import Recipe, fastest_form, for_loop, loop_defaults, resolve
+from quantize_cli.recipe.variants import VARIANTS, variant_options
 from quantize_cli.result import Analysis, Result, Size
 from quantize_cli.runtime.session import Machine
+from quantize_cli.search.saved import read_saved
 from quantize_cli.stages.compare import sizes_of
 from quantize_cli.stages.inputs import refuse_overwriting
 from quantize_cli.stages.load import load_model, workload_for
@@ -33,6 +40,7 @@ from quantize_cli.verify.gates import check_agreement, check_measurable
 Model: TypeAlias = StrPath | onnx.ModelProto
 
 
+@overload
 def quantize(
     model: Model,
     data: DataSource | None = None,
@@ -40,8 +48,33 @@ def quantize(
     output: StrPath | BinaryIO | None = None,
     eval_data: DataSource | None = None,
     skip_existing: bool = False,
+    choices: Mapping[str, object] | None = None,
+    variants: None = None,
     **options: Unpack[Settings],
-) -> Result:
+) -> Result: ...
+@overload
+def quantize(
+    model: Model,
+    data: DataSource | None = None,
+    *,
+    output: StrPath | None = None,
+    eval_data: DataSource | None = None,
+    skip_existing: bool = False,
+    choices: Mapping[str, object] | None = None,
+    variants: str | Sequence[str],
+    **options: Unpack[Settings],
+) -> list[Result]: ...
+def quantize(
+    model: Model,
+    data: DataSource | None = None,
+    *,
+    output: StrPath | BinaryIO | None = None,
+    eval_data: DataSource | None = None,
+    skip_existing: bool = False,
+    choices: Mapping[str, object] | None = None,
+    variants: str | Sequence[str] | None = None,
+    **options: Unpack[Settings],
+) -> Result | list[Result]:
     """Quantize a model, check the result, and write it if it passes.
 
     Args:
@@ -52,6 +85,8 @@ def quantize(
             beside the model. A model in memory is then measured but not written.
         eval_data: Samples for the check, instead of some held out of `data`.
         skip_existing: Keep an output that was made from the same model, data and options.
+        choices: An earlier result's `choices`, to use with no search. With `variants`, by variant.
+        variants: Several formats to write from one calibration. A list of results is returned.
         **options: Any option of the command line, with underscores: `min_sqnr=25`.
 
     Returns:
@@ -64,11 +99,15 @@ def quantize(
     """
     recipe = checked_recipe(options)
     given = _path_or_proto(model)
+    if variants is not None:
+        each = variant_options(variants, options)
+        return _variants(given, data, eval_data, output, each, choices, skip_existing)
     destination = _destination(output, given, recipe.options)
+    saved = None if choices is None else read_saved(choices)
     _check_writes(
         destination, given, recipe.options, {**options, "data": data, "eval_data": eval_data}
     )
-    job = _job(given, data, eval_data, options)
+    job = dataclasses.replace(_job(given, data, eval_data, options), saved=saved)
     check_measurable(job.check, job.recipe)
     if isinstance(destination, Path):
         return (_kept(job, destination) if skip_existing else None) or pipeline.run(
@@ -127,7 +166,12 @@ def checked_recipe(given: Mapping[str, object]) -> Recipe:
 
 
 def _machine(options: Options) -> Machine:
-    return Machine.choose(options.provider, options.threads)
+    machine = Machine.choose(options.provider, options.threads)
+    if machine.device and TARGETS[options.target].provider != machine.device:
+        raise InputError(
+            f"--provider {options.provider} runs only files for --target qnn. Add that."
+        )
+    return machine
 
 
 def _path_or_proto(model: object) -> Path | onnx.ModelProto:
@@ -187,10 +231,7 @@ def _job(
     read = files_read({"data": data, "eval_data": eval_data, "labels": given.get("labels")})
     unwanted = [*(use.path for use in read), *recipe.options.stats]
     source = load_model(model, recipe.task.driver is not None, unwanted)
-    if recipe.task.driver is None and (loop := loop_of(source)):
-        named = {name: value for name, value in given.items() if value is not None}
-        recipe = checked_recipe(loop_defaults(recipe.options, loop == "causal") | named)
-        recipe = for_loop(recipe, loop == "causal")
+    recipe = _recipe_for(source, given)
     if compares:
         reading = dataclasses.replace(recipe.data, compares=True, scores_search=False)
         recipe = dataclasses.replace(recipe, data=reading)
@@ -200,10 +241,66 @@ def _job(
     return Job(source, samples, recipe, driver, setup, task)
 
 
-def _kept(job: Job, output: Path) -> Result | None:
+def _recipe_for(source: Source, given: Mapping[str, object]) -> Recipe:
+    recipe = checked_recipe(given)
+    if recipe.task.driver is not None or not (loop := loop_of(source)):
+        return recipe
+    named = {name: value for name, value in given.items() if value is not None}
+    recipe = checked_recipe(loop_defaults(recipe.options, loop == "causal") | named)
+    return for_loop(recipe, loop == "causal")
+
+
+def _variants(
+    model: Path | onnx.ModelProto,
+    data: DataSource | None,
+    eval_data: DataSource | None,
+    output: StrPath | BinaryIO | None,
+    each: Mapping[str, Mapping[str, object]],
+    choices: Mapping[str, object] | None,
+    skip_existing: bool,
+) -> list[Result]:
+    output = variants_output(model) if output is None and isinstance(model, Path) else output
+    if not isinstance(output, str | os.PathLike):
+        raise InputError("variants are several files, which need a path as output.")
+    output, is_folder = Path(output), isinstance(model, Path) and os.path.isdir(model)
+    each = {
+        n: {**x, "form": x.get("form") or fastest_form(make_options(x))} for n, x in each.items()
+    }
+    saved = {name: None if choices is None else read_saved(choices.get(name)) for name in each}
+    for name, given in each.items():
+        path = output if is_folder else VARIANTS[name].path_of(output)
+        settings = {**given, "data": data, "eval_data": eval_data}
+        _check_writes(path, model, checked_recipe(given).options, settings)
+        if path.is_file() and not is_own_output(path):
+            raise InputError(
+                f"{path}: is a file that quantize did not write, so it is not replaced. "
+                "Choose another place with --output-dir, or remove it."
+            )
+    first = _job(model, data, eval_data, next(iter(each.values())))
+    jobs = {
+        name: dataclasses.replace(first, recipe=_recipe_for(first.source, given), saved=saved[name])
+        for name, given in each.items()
+    }
+    for job in jobs.values():
+        check_measurable(job.check, job.recipe)
+    kept = [_kept_variant(job, name, output) for name, job in jobs.items() if skip_existing]
+    return list(filter(None, kept)) if kept and all(kept) else pipeline.run_variants(jobs, output)
+
+
+def _kept_variant(job: Job, name: str, output: Path) -> Result | None:
+    renamed = VARIANTS[name].path_of
+    if not isinstance(job.source, FolderSource):
+        result = _kept(job, renamed(output))
+    else:
+        files = {n: PLACE / renamed(part.file).name for n, part in job.source.parts.items()}
+        result = _kept(job, output, files)
+    return result and dataclasses.replace(result, variant=name)
+
+
+def _kept(job: Job, output: Path, files: Mapping[str, Path] | None = None) -> Result | None:
     """The result for an existing output that needs no remaking, or else None."""
     try:
-        existing = load_model(output, job.recipe.task.driver is not None)
+        existing = load_model(output, job.recipe.task.driver is not None, files=files)
     except InputError:
         return None
     if not job.record().items() <= existing.model.metadata_props.items():

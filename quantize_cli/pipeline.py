@@ -2,38 +2,44 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
 from quantize_cli.audit.coverage import coverage_of
 from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.driver import Driver
-from quantize_cli.emit.provenance import record_of
+from quantize_cli.emit.provenance import CHOICES_KEY, SOURCE_KEY, record_in, record_of
 from quantize_cli.errors import QuantizeError, printable
 from quantize_cli.folder.save import StagedFolder, staged_folder
 from quantize_cli.folder.source import FolderSource
+from quantize_cli.folder.variants import PLACE, variant_folder
 from quantize_cli.graph.load import Source
 from quantize_cli.graph.save import Staged, staged
+from quantize_cli.plan.draft import Draft
 from quantize_cli.plan.types import all_float
 from quantize_cli.recipe.resolve import Recipe, idle_options
+from quantize_cli.recipe.variants import VARIANTS
 from quantize_cli.result import Analysis, Result
 from quantize_cli.search.candidates import Proposal
-from quantize_cli.stages.calibrate import calibrated
+from quantize_cli.search.saved import Saved, check_layers, saved_from
+from quantize_cli.stages.calibrate import before_rescaling, observed, proposed, unsafe_tensors
 from quantize_cli.stages.compare import compared
 from quantize_cli.stages.plan import planned
 from quantize_cli.stages.prepare import Baseline, prepared
 from quantize_cli.stages.rescale import rescaled
-from quantize_cli.stages.search import analyzed, searched
+from quantize_cli.stages.search import analyzed, replayed, searched
 from quantize_cli.stages.verify import nothing_quantized, verified
+from quantize_cli.tasks.judge import Judge
 from quantize_cli.tasks.task import Task, TaskSetup
 from quantize_cli.verify.check import Check
 from quantize_cli.verify.gates import apply_gates
 from quantize_cli.verify.shortfalls import with_shortfalls
+from quantize_cli.verify.stand_in import checking_machine
 
 
 @dataclass(frozen=True)
@@ -46,40 +52,72 @@ class Job:
     driver: Driver
     setup: TaskSetup = field(default_factory=TaskSetup)
     task: Task[Any] | None = None
+    saved: Saved | None = None
+    memory: dict[str, Judge] = field(default_factory=dict)
 
     @cached_property
     def check(self) -> Check:
         recipe = self.recipe
-        how = self.driver, self.setup, self.task, recipe.format, recipe.gates
-        return Check(self.source, self.samples, *how, suggests=recipe.task.task == "auto")
+        machine = checking_machine(recipe.format.target, self.driver.machine)
+        how = (
+            replace(self.driver, machine=machine),
+            self.setup,
+            self.task,
+            recipe.format,
+            recipe.gates,
+        )
+        return Check(
+            self.source, self.samples, *how, suggests=recipe.task.task == "auto", memory=self.memory
+        )
 
     def record(self) -> dict[str, str]:
         provider = self.driver.machine.provider
         task = self.task.name if self.task else self.recipe.options.task
-        return record_of(
-            replace(self.recipe.options, task=task), self.source, self.samples, provider
-        )
+        options = replace(self.recipe.options, task=task)
+        chosen = {CHOICES_KEY: self.saved.sha256} if self.saved else {}
+        return record_of(options, self.source, self.samples, provider) | chosen
+
+
+Stage: TypeAlias = Callable[[ir.Model], contextlib.AbstractContextManager[Any]]
 
 
 def run(job: Job, output: Path | None) -> Result:
     """Quantize the job's model. The output is replaced only by a result whose status is "ok"."""
-    started, recipe = time.perf_counter(), job.recipe
+    started = time.perf_counter()
     with _naming(job.source.label):
         baseline, proposal = _proposed(job)
-        if all_float(proposal.choices) and not baseline.keeps_trained_scales:
-            return nothing_quantized(job.source.label, proposal)
-        proposal = searched(proposal, baseline, job.check, recipe)
-        candidate = proposal.candidates.build(proposal.choices)
-        candidate.model.metadata_props.update(job.record())
-        with _staged(candidate.model, job.source, output) as file:
-            result = verified(job.check, baseline, proposal, candidate, file)
-            result = replace(
-                result, output=str(output) if output else None, method=recipe.ranges.method
-            )
-            result = _verdict(result, candidate.model, (*baseline.doubts, *proposal.doubts), job)
-            if result.status == "ok":
-                file.commit()
+        stage = partial(_staged, source=job.source, output=output)
+        result = _written(job, baseline, _decided(job, baseline, proposal), stage, output)
     return replace(result, seconds=time.perf_counter() - started)
+
+
+def run_variants(jobs: Mapping[str, Job], output: Path) -> list[Result]:
+    """The jobs differ only in their formats. `output` is a folder's, or the files' common name."""
+    source = next(iter(jobs.values())).source
+    results, started = [], time.perf_counter()
+    with _naming(source.label), contextlib.ExitStack() as stack:
+        folder = (
+            stack.enter_context(variant_folder(source, output))
+            if isinstance(source, FolderSource)
+            else None
+        )
+        for name, baseline, proposal in _decided_together(jobs):
+            renamed = VARIANTS[name].path_of
+            if folder:
+                keep = partial(folder.add, renamed=renamed)
+                result = _written(jobs[name], baseline, proposal, folder.staged, output, keep)
+            else:
+                stage = partial(staged, output=renamed(output))
+                result = _written(jobs[name], baseline, proposal, stage, renamed(output))
+            parts = (
+                replace(x, file=(PLACE / renamed(Path(x.file)).name).as_posix())
+                for x in result.parts
+            )
+            seconds, started = time.perf_counter() - started, time.perf_counter()
+            results.append(replace(result, variant=name, parts=tuple(parts), seconds=seconds))
+        if folder and any(result.status == "ok" for result in results):
+            folder.commit(lambda file: record_in(file).get(SOURCE_KEY) == source.sha256)
+    return results
 
 
 def analyze(job: Job) -> Analysis:
@@ -107,17 +145,96 @@ def _staged(
 def _verdict(result: Result, model: ir.Model, doubts: Sequence[str], job: Job) -> Result:
     result = replace(result, warnings=(*idle_options(job.recipe), *result.warnings))
     doubts = (*doubts, *job.check.doubts())
-    result = with_shortfalls(result, coverage_of(model), doubts, job.recipe, job.task)
+    result = with_shortfalls(
+        result, coverage_of(model, job.source.model), doubts, job.recipe, job.task
+    )
     return apply_gates(result, job.recipe.gates)
 
 
-def _proposed(job: Job) -> tuple[Baseline, Proposal]:
-    source, samples, recipe, driver = job.source, job.samples, job.recipe, job.driver
-    baseline = prepared(source.model, samples, recipe.format, recipe.pruning, driver)
+def _prepared(job: Job) -> Baseline:
+    recipe = job.recipe
+    baseline = prepared(job.source.model, job.samples, recipe.format, recipe.pruning, job.driver)
     job.check.refuse_useless_score()
-    draft = planned(baseline, recipe.scope, recipe.format, retry=job.task is not None)
-    draft = rescaled(draft, baseline.witness, samples, recipe)
-    return baseline, calibrated(draft, source.sha256, samples, recipe, driver)
+    return baseline
+
+
+def _drafted(job: Job, baseline: Baseline) -> Draft:
+    draft = planned(baseline, job.recipe.scope, job.recipe.format, retry=job.task is not None)
+    if job.saved:
+        check_layers(job.saved, draft.layers)
+    return rescaled(draft, baseline.witness, job.samples, job.recipe)
+
+
+def _proposed(job: Job) -> tuple[Baseline, Proposal]:
+    return next(_proposals([job]))
+
+
+def _proposals(jobs: Iterable[Job]) -> Iterator[tuple[Baseline, Proposal]]:
+    """The first job calibrates for all."""
+    baselines: dict[int, Baseline] = {}
+    unsafe: dict[int, frozenset[str]] = {}
+    shared = None
+    for job in jobs:
+        samples, recipe, opset = job.samples, job.recipe, job.recipe.format.opset
+        if opset not in baselines:
+            baselines[opset] = _prepared(job)
+        draft = _drafted(job, baselines[opset])
+        if recipe.format.half:
+            if opset not in unsafe:
+                unsafe[opset] = unsafe_tensors(draft.model, samples, job.driver)
+            draft = replace(draft, unsafe_in_half=unsafe[opset])
+        found = shared or observed(draft, job.source.sha256, samples, recipe, job.driver)
+        shared = shared or before_rescaling(found, draft)
+        yield baselines[opset], proposed(draft, found, samples, recipe, job.check.driver.machine)
+
+
+def _decided(job: Job, baseline: Baseline, proposal: Proposal) -> Proposal:
+    if all_float(proposal.choices) and not baseline.keeps_trained_scales:
+        return proposal
+    if job.saved:
+        return replayed(proposal, baseline, job.check, job.recipe, job.saved)
+    return searched(proposal, baseline, job.check, job.recipe)
+
+
+def _decided_together(jobs: Mapping[str, Job]) -> Iterator[tuple[str, Baseline, Proposal]]:
+    done: dict[str | None, Proposal] = {}
+    for (name, job), (baseline, proposal) in zip(
+        jobs.items(), _proposals(jobs.values()), strict=True
+    ):
+        like = done.get(VARIANTS[name].follows)
+        if like and job.recipe.format.own_operators and not job.recipe.effort.polish_samples:
+            # The same weights, and float16 adds too little to change what the search found.
+            proposal.candidates.rounder.done.update(like.candidates.rounder.done)
+            if job.recipe.strategy.size_first and not job.saved:
+                yield name, baseline, replace(proposal, choices=like.choices)
+                continue
+        done[name] = _decided(job, baseline, proposal)
+        yield name, baseline, done[name]
+
+
+def _written(
+    job: Job,
+    baseline: Baseline,
+    proposal: Proposal,
+    stage: Stage,
+    output: Path | None,
+    keep: Callable[[Any], None] = lambda file: file.commit(),
+) -> Result:
+    if all_float(proposal.choices) and not baseline.keeps_trained_scales:
+        return nothing_quantized(job.source.label, proposal)
+    candidate, saved = proposal.candidates.build(proposal.choices), saved_from(proposal)
+    candidate.model.metadata_props.update(job.record() | {CHOICES_KEY: saved.sha256})
+    with stage(candidate.model) as file:
+        result = replace(
+            verified(job.check, baseline, proposal, candidate, file),
+            output=str(output) if output else None,
+            method=job.recipe.ranges.method,
+            choices=asdict(saved),
+        )
+        result = _verdict(result, candidate.model, (*baseline.doubts, *proposal.doubts), job)
+        if result.status == "ok":
+            keep(file)
+    return result
 
 
 @contextlib.contextmanager

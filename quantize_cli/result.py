@@ -241,6 +241,10 @@ class Result:
     """The model runs that the quality floor's search spent."""
     parts: tuple[PartReport, ...] = ()
     """For a folder: its quantized files."""
+    variant: str | None = None
+    """Which of `--variants` this is."""
+    choices: Mapping[str, object] = field(default_factory=dict, repr=False)
+    """All that the search decided. Pass it as `choices=` to make the same model with no search."""
 
     @property
     def exit_code(self) -> int:

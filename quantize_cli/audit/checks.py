@@ -7,10 +7,19 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.audit.layers import StoredLayer, weighted_layers
-from quantize_cli.audit.view import DQ, Q, View, array_of, code_type, made_by, scale_count
+from quantize_cli.audit.view import (
+    DQ,
+    Q,
+    View,
+    array_of,
+    code_type,
+    made_by,
+    scale_count,
+    tensor_of,
+)
 from quantize_cli.audit.weights import has_wrong_axis, may_saturate
 from quantize_cli.graph.edit import attribute, input_at
-from quantize_cli.plan.operators import WEIGHTED
+from quantize_cli.plan.operators import NORMS, SAME_SCALE, WEIGHTED
 from quantize_cli.plan.targets import Target
 
 Offenders = Iterator[ir.Node | ir.Value]
@@ -32,7 +41,9 @@ class Subject(View):
 
     @property
     def is_quantized(self) -> bool:
-        on_weights = any(layer.is_quantized for layer in self.layers.values())
+        on_weights = any(
+            x.is_quantized or x.weight_type == _T.FLOAT16 for x in self.layers.values()
+        )
         return on_weights or any(True for _ in (*self.of_type(Q, DQ), *integer_operators(self)))
 
 
@@ -51,6 +62,45 @@ def wrong_axes(subject: Subject) -> Offenders:
 
 def signed_activations(subject: Subject) -> Offenders:
     return (node for node in subject.on_activations(Q) if code_type(node) == _T.INT8)
+
+
+def unsigned_activations(subject: Subject) -> Offenders:
+    return (node for node in subject.on_activations(Q) if code_type(node) == _T.UINT8)
+
+
+def types_outside_the_web(subject: Subject) -> Offenders:
+    return (n for n in subject.on_activations(Q) if code_type(n) not in (_T.UINT8, _T.INT8))
+
+
+def partial_blocks(subject: Subject) -> Offenders:
+    for node in subject.of_type(DQ):
+        codes, block = tensor_of(node.inputs[0]), attribute(node, "block_size")
+        if codes is not None and block and codes.shape.numpy()[attribute(node, "axis", 1)] % block:
+            yield node
+
+
+def narrow_constants(subject: Subject) -> Offenders:
+    narrow = (_T.INT8, _T.UINT8, _T.INT4, _T.UINT4, _T.FLOAT8E4M3FN)
+    for node in subject.nodes:
+        tensors = () if node.op_type in (Q, DQ) else map(tensor_of, node.inputs)
+        if any(tensor is not None and tensor.dtype in narrow for tensor in tensors):
+            yield node
+
+
+def wide_activation_products(subject: Subject) -> Offenders:
+    for node in subject.on_activations("MatMul"):
+        sources = [made_by(value, DQ) for value in node.inputs if value not in subject.constants]
+        if [source and code_type(source) for source in sources] == [_T.UINT16] * 2:
+            yield node
+
+
+def rescaled_copies(subject: Subject) -> Offenders:
+    for node in subject.on_activations(*SAME_SCALE):
+        before = made_by(node.inputs[0], DQ)
+        for after in (x for x in node.outputs[0].consumers() if before and x.op_type == Q):
+            pairs = ([array_of(input_at(x, i)) for x in (before, after) if x] for i in (1, 2))
+            if any(np.any(first != second) for first, second in pairs):
+                yield node
 
 
 def quantized_activation_products(subject: Subject) -> Offenders:
@@ -151,7 +201,7 @@ def narrow_ranges(subject: Subject) -> Offenders:
 
 
 def biases_outside_int32(subject: Subject) -> Offenders:
-    for node in subject.of_type(*_WITH_BIAS):
+    for node in subject.of_type(*_WITH_BIAS, *NORMS):
         source = made_by(input_at(node, 2), DQ)
         if input_at(node, 2) in subject.constants and not (
             source and code_type(source) == _T.INT32

@@ -24,7 +24,11 @@ class Coverage:
         return self.quantized / total if total else None
 
 
-def coverage_of(model: ir.Model) -> Coverage:
+def coverage_of(model: ir.Model, source: ir.Model | None = None) -> Coverage:
+    """Float16 counts as quantized where the source has none of it."""
+    tensors = (x.const_value for x in all_values(source or model))
+    is_halved = any(x is not None and x.dtype == ir.DataType.FLOAT16 for x in tensors)
+    narrow = 8 if is_halved else 16
     quantized, in_float = 0, Counter[str]()
     for value in all_values(model):
         tensor, readers = ir.convenience.get_const_tensor(value), value.consumers()
@@ -34,12 +38,12 @@ def coverage_of(model: ir.Model) -> Coverage:
             continue  # Biases, norms and scales are meant to stay floats.
         if all(node.op_type in _ANGLES for node in readers):
             continue
-        if tensor.dtype.is_floating_point() and tensor.dtype.bitwidth > 8:
+        if tensor.dtype.is_floating_point() and tensor.dtype.bitwidth > narrow:
             in_float[f"{readers[0].domain}.{readers[0].op_type}".lstrip(".")] += tensor.size
-        elif (
-            tensor.dtype not in (ir.DataType.BOOL, ir.DataType.STRING)
-            and tensor.dtype.bitwidth <= 8
-        ):
+        elif tensor.dtype not in (
+            ir.DataType.BOOL,
+            ir.DataType.STRING,
+        ) and tensor.dtype.bitwidth <= (narrow if tensor.dtype.is_floating_point() else 8):
             bits = (attribute(x, "bits", 4) for x in readers if x.op_type == "MatMulNBits")
             quantized += tensor.size * 8 // next(bits, 8)
     return Coverage(quantized, in_float)
@@ -47,5 +51,7 @@ def coverage_of(model: ir.Model) -> Coverage:
 
 def _is_scale(value: ir.Value) -> bool:
     uses = value.uses()
+    if value.dtype == ir.DataType.FLOAT16 and all(node.op_type == "Cast" for node, _ in uses):
+        return any(_is_scale(node.outputs[0]) for node, _ in uses)
     packed = any(node.op_type in _PACKED and index >= 2 for node, index in uses)
     return packed or all(index and node.op_type == "DequantizeLinear" for node, index in uses)

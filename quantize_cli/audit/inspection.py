@@ -49,9 +49,11 @@ class InspectedLayer:
     def as_report(self) -> LayerReport:
         """With the precision of ours that it is most like."""
         bits = 32 if not self.quantized else 4 if str(self.weight_type).endswith("4") else 8
-        rows = [row for row in PRECISIONS.values() if row.weight_bits == bits]
+        bits = 16 if self.weight_type == "float16" else bits
+        floating = bits < 32 and str(self.weight_type).startswith("float")
+        rows = [x for x in PRECISIONS.values() if (x.weight_bits, x.floating) == (bits, floating)]
         scales = "dynamic" if self.dynamic else "static"
-        width = str(self.activation_type).removeprefix("u")
+        width = str(self.activation_type).removeprefix("u").replace("float8e4m3fn", "int8")
         same = (r for r in rows if (r.input_scales, f"int{r.input_bits}") == (scales, width))
         in_blocks = str(self.granularity).startswith("blocks")
         others = sorted((x for x in rows if not x.is_integer), key=lambda x: x.blocks != in_blocks)

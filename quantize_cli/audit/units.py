@@ -22,6 +22,7 @@ def broken_units(subject: Subject) -> Offenders:
 
 def mixed_units(subject: Subject) -> Offenders:
     for node, inputs, outputs in _units(subject):
+        inputs = inputs[:1] if node.op_type == "MatMul" else inputs  # The second may be narrower.
         sources = [made_by(value, DQ) for value in inputs if value not in subject.constants]
         # A DQ straight after a Gather restores a table's rows, which are weights.
         ends = [source for source in sources if source and not made_by(source.inputs[0], "Gather")]

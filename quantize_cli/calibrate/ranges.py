@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from quantize_cli.calibrate.statistics import Statistics
 from quantize_cli.calibrate.thresholds import Range, choose_range, range_sqnr
-from quantize_cli.numerics.affine import Grid
+from quantize_cli.numerics.affine import FLOAT8_DB, Grid
 from quantize_cli.numerics.masks import SOFT_MASK
 from quantize_cli.plan.overrides import Overrides
 from quantize_cli.plan.targets import Format
@@ -32,7 +32,9 @@ class Ranges:
         return self.shared.get(tensor, tensor)
 
     def grid(self, bits: int) -> Grid:
-        return Grid(self.format.simulated_bits or bits, self.format.target.symmetric)
+        floating = self.format.precision.floating
+        symmetric = self.format.target.symmetric or floating
+        return Grid(self.format.simulated_bits or bits, symmetric, floating)
 
     def of(self, tensor: str, bits: int) -> Range:
         key = self.owner(tensor), bits
@@ -76,6 +78,10 @@ class Ranges:
 
     def _by_method(self, tensor: str, grid: Grid) -> Range:
         statistics = self.statistics[tensor]
+        if grid.floating:  # Clipping buys a float no finer steps, so `auto` clips nothing.
+            method = "absmax" if self.method == "auto" or self.roomy else self.method
+            found = choose_range(statistics, method, replace(grid, floating=False), self.percentile)
+            return replace(found, sqnr_db=FLOAT8_DB)
         # With 16 bits the steps are so fine that room costs nothing.
         if not (self.roomy or (self.method == "auto" and grid.bits > 12)):
             return choose_range(statistics, self.method, grid, self.percentile)

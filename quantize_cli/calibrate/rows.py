@@ -1,12 +1,14 @@
 """A bounded sample of the rows that each layer multiplies by its weights, kept on disk."""
 
+import copy
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from quantize_cli.numerics.patches import Window, sample_patches
 from quantize_cli.numerics.tensors import Array, Feed
+from quantize_cli.plan.draft import Rescalings
 from quantize_cli.plan.layers import Layer
 from quantize_cli.support.scratch import ScratchFile
 
@@ -29,6 +31,13 @@ class RowSample:
         self._samples = samples
         self._sources = {layer.name: _source(layer, most) for layer in layers if layer.is_product}
         self._files = {source: ScratchFile(".rows") for source in self._sources.values()}
+        self._undone: Rescalings = {}
+
+    def undoing(self, rescalings: Rescalings) -> Self:
+        """The same rows, as the layers read them before these rescalings."""
+        other = copy.copy(self)
+        other._undone = rescalings
+        return other
 
     @property
     def tensors(self) -> list[str]:
@@ -69,6 +78,11 @@ class RowSample:
         rows = rows if usable.all() else rows[usable]
         if len(rows) < 8:
             return None
+        scale, shift = self._undone.get(layer.name, (None, None))
+        if scale is not None:
+            rows *= np.tile(scale, weight.positions)
+        if shift is not None:
+            rows += np.tile(shift, weight.positions)
         split = rows.reshape(len(rows), weight.positions, weight.groups, -1)
         return split.transpose(2, 0, 1, 3).reshape(weight.groups, len(rows), -1)
 

@@ -1,9 +1,8 @@
 """Which tensors a draft needs calibrated, and what they show of each layer's use."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.calibrate.statistics import Statistics
 from quantize_cli.graph.edit import name_of
 from quantize_cli.plan.draft import Draft
@@ -16,10 +15,13 @@ def wanted_tensors(draft: Draft, plan: Plan, layers: Iterable[Layer]) -> list[st
     return list(dict.fromkeys([*plan.calibrated, *inputs, *_nested_outputs(draft).values()]))
 
 
-def seen_by_layers(draft: Draft, ranges: Ranges) -> dict[str, Statistics | None]:
+def seen_by_layers(
+    draft: Draft, statistics: Mapping[str, Statistics], plan: Plan
+) -> dict[str, Statistics | None]:
     """The statistics of each layer's input. They are empty if no sample reached the layer."""
-    statistics = ranges.statistics
-    seen = {x.name: statistics.get(ranges.owner(x.input)) for x in draft.layers.values()}
+    seen = {
+        x.name: statistics.get(plan.shared.get(x.input, x.input)) for x in draft.layers.values()
+    }
     nested = {name: statistics.get(y) for name, y in _nested_outputs(draft).items()}
     return seen | {name: found for name, found in nested.items() if found and not found.count}
 

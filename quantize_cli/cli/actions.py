@@ -33,7 +33,7 @@ def compare_models(models: Sequence[Path], settings: Mapping[str, Any], console:
     from quantize_cli.api import compare
 
     work = functools.partial(compare, models[0], models[1], **api_arguments(settings))
-    return publish([attempt(work, str(models[0]), console)], console, reports)
+    return publish(attempt(work, str(models[0]), console), console, reports)
 
 
 def analyze_model(models: Sequence[Path], settings: Mapping[str, Any], console: Console) -> int:
@@ -81,7 +81,8 @@ def checked_reports(models: Sequence[Path], settings: Mapping[str, Any]) -> list
     from quantize_cli.report.files import check_report_path
 
     reports = list(dict.fromkeys(map(Path, settings.get("report", ()))))
-    output = [Use(Path(settings["output"]), "the output")] if "output" in settings else []
+    roles = {"output": "the output", "save_config": "the settings to save"}
+    output = [Use(Path(settings[name]), role) for name, role in roles.items() if name in settings]
     written = [Use(path, "a report") for path in reports]
     if written:
         refuse_losses(written, models, settings, *_statistics(settings), *output)

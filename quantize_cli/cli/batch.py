@@ -8,13 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from quantize_cli.cli.actions import api_arguments, checked_reports, refuse_losses
+from quantize_cli.cli.config import CHOICES, config_text
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.outcome import attempt, failure, publish
 from quantize_cli.errors import InputError
-from quantize_cli.recipe.files import Use, default_output
+from quantize_cli.recipe.files import Use, default_output, variants_output
 from quantize_cli.recipe.keywords import READERS
 from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.values import suggestion
+from quantize_cli.recipe.variants import VARIANTS
+from quantize_cli.result import Result
+from quantize_cli.support.atomic import check_writable, write_atomically
 
 _COMMANDS = ("inspect", "compare", "analyze")
 
@@ -31,20 +35,35 @@ def quantize_models(models: Sequence[Path], settings: Mapping[str, Any], console
         _create_output_folder(settings)
     except InputError as error:
         refused = failure(error, str(models[0]), console)
-        results = [dataclasses.replace(refused, model=str(model)) for model in models]
-        return publish(results, console, reports)
+        each = [dataclasses.replace(refused, model=str(model)) for model in models]
+        return publish(each, console, reports)
 
     from quantize_cli.api import quantize
 
-    run = functools.partial(
-        quantize, skip_existing=settings.get("skip_existing", False), **api_arguments(settings)
-    )
-    many = len(outputs) > 1
-    results = [
-        attempt(functools.partial(run, model, output=output), str(model), console, named=many)
-        for model, output in outputs.items()
-    ]
-    return publish(results, console, reports)
+    arguments = api_arguments(settings) | {n: settings.get(n) for n in (CHOICES, "variants")}
+    # A kept output does not say what its search chose.
+    skips = settings.get("skip_existing", False) and "save_config" not in settings
+    results: list[Result] = []
+    for model, output in outputs.items():
+        run = functools.partial(quantize, model, output=output, skip_existing=skips, **arguments)
+        results += attempt(run, str(model), console, named=len(outputs) > 1)
+    code = _save_config(settings, results, console) if "save_config" in settings else 0
+    return max(code, publish(results, console, reports))
+
+
+def _save_config(settings: Mapping[str, Any], results: Sequence[Result], console: Console) -> int:
+    """Only what was written is saved."""
+    written = {str(result.variant): result.choices for result in results if result.status == "ok"}
+    if not written:
+        return 0
+    path, choices = Path(settings["save_config"]), next(iter(written.values()))
+    if "variants" in settings:
+        settings, choices = {**settings, "variants": tuple(written)}, written
+    try:
+        write_atomically(path, config_text(settings, choices, path.parent).encode())
+    except InputError as error:
+        return failure(error, str(path), console).exit_code
+    return 0
 
 
 def _plan(
@@ -65,9 +84,24 @@ def _plan(
             "Run each with a file of its own."
         )
     outputs = {model: _output_of(model, settings, options) for model in models}
-    written = [Use(output, f"the output for {model}") for model, output in outputs.items()]
+    written = [
+        Use(path, f"the output for {model}")
+        for model, output in outputs.items()
+        for path in _files_of(model, output, settings)
+    ]
+    if "save_config" in settings:
+        if len(models) > 1:
+            raise InputError(f"--save-config records one model, but there are {len(models)}.")
+        written.append(Use(Path(settings["save_config"]), "the settings to save"))
+        check_writable(written[-1].path)
     refuse_losses(written, models, settings)
     return outputs
+
+
+def _files_of(model: Path, output: Path, settings: Mapping[str, Any]) -> list[Path]:
+    if "variants" not in settings or os.path.isdir(model):
+        return [output]
+    return [VARIANTS[name].path_of(output) for name in set(settings["variants"])]
 
 
 def _without_own_outputs(models: Sequence[Path], console: Console) -> Sequence[Path]:
@@ -93,7 +127,7 @@ def _output_of(model: Path, settings: Mapping[str, Any], options: Options) -> Pa
                 f"--output {written}: expected a file. For a folder, use --output-dir."
             )
         return Path(written)
-    beside = default_output(model, options)
+    beside = variants_output(model) if "variants" in settings else default_output(model, options)
     return Path(settings["output_dir"], beside.name) if "output_dir" in settings else beside
 
 

@@ -1,16 +1,20 @@
 """The settings file: TOML whose keys are the long flags, without their dashes."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from quantize_cli.cli.flags import FLAGS, Flag
+import tomli_w
+
+from quantize_cli.cli.flags import FLAGS, GROUP_OF, Flag
 from quantize_cli.errors import InputError
 from quantize_cli.recipe.values import suggestion
 from quantize_cli.support.files import parse_toml
 from quantize_cli.tasks import LAYOUTS
 
+CHOICES = "choices"
 _KEYS = {name.replace("_", "-"): flag for name, flag in FLAGS.items() if name != "config"}
 _KEYWORDS = {("data", "random"), ("eval_data", "random"), ("preprocess", "imagenet")}
 _KEYWORDS |= {("decode", layout) for layout in LAYOUTS}
@@ -30,6 +34,9 @@ def read_config(path: Path) -> dict[str, Any]:
     """The file's settings, checked, with relative paths taken from the file's folder."""
     settings: dict[str, Any] = {}
     for key, value in _load(path).items():
+        if key == CHOICES and isinstance(value, dict):  # The run that uses them checks them.
+            settings[key] = value
+            continue
         flag = _flag_for(key, value, path)
         if flag.name in settings:
             raise InputError(f"{path}: '{key}' is set twice, under two spellings. Keep one.")
@@ -38,8 +45,24 @@ def read_config(path: Path) -> dict[str, Any]:
         except ValueError as error:
             kind = _TOML_TYPES.get(type(value), "a date or time")
             raise InputError(f"{path}: '{key}' is {kind}, {value!r}: {error}") from None
-        settings[flag.name] = _anchored(flag, checked, path.parent) if flag.takes_path else checked
+        settings[flag.name] = _anchored(flag, checked, path.parent)
     return settings
+
+
+def config_text(settings: Mapping[str, Any], choices: Mapping[str, Any], folder: Path) -> str:
+    """For a file in `folder`. It says what to make, and not where to put it or what to print."""
+
+    def relative(path: str) -> str:
+        with contextlib.suppress(ValueError):  # On Windows, there is no way to another drive.
+            return Path(os.path.relpath(path, os.path.realpath(folder))).as_posix()
+        return os.path.abspath(path)
+
+    options = {
+        key: _with_paths(flag, flag.read(settings[flag.name]), Path(), relative)
+        for key, flag in _KEYS.items()
+        if flag.name in settings and (GROUP_OF[flag.name] != "Output" or key == "variants")
+    }
+    return tomli_w.dumps(options | {CHOICES: dict(choices)})
 
 
 def overlay(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,8 +104,15 @@ def _flag_for(key: str, value: object, path: Path) -> Flag:
 
 
 def _anchored(flag: Flag, value: object, folder: Path) -> object:
+    return _with_paths(flag, value, folder, lambda path: str(folder / os.path.expanduser(path)))
+
+
+def _with_paths(flag: Flag, value: object, folder: Path, change: Callable[[str], str]) -> object:
+    """`folder` is where the value's paths start from."""
+    if not flag.takes_path:
+        return value
     if isinstance(value, tuple):
-        return tuple(_anchored(flag, item, folder) for item in value)
+        return tuple(_with_paths(flag, item, folder, change) for item in value)
     written = str(value)
     if (flag.name, written) in _KEYWORDS:
         return written
@@ -91,4 +121,4 @@ def _anchored(flag: Flag, value: object, folder: Path) -> object:
         name, equals, rest = written.partition("=")
         if equals:
             prefix, written = name + equals, rest
-    return prefix + str(folder / os.path.expanduser(written))
+    return prefix + change(written)

@@ -5,6 +5,7 @@ from typing import Any
 
 from quantize_cli.recipe import values
 from quantize_cli.recipe.keywords import READERS
+from quantize_cli.recipe.variants import VARIANTS, read_variants
 from quantize_cli.tasks import LAYOUTS
 
 
@@ -28,6 +29,8 @@ class Flag:
     def read(self) -> values.ValueReader[Any]:
         if self.name in READERS:
             return READERS[self.name]
+        if self.name == "variants":
+            return read_variants
         if self.metavar is None:
             return values.flag
         return values.several(values.text) if self.repeatable else values.text
@@ -50,10 +53,12 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
             "output", "PATH", "Where to write. Default: <stem>.int8.onnx, or <folder>.int8.", "-o"
         ),
         Flag("output_dir", "DIR", "Write into this folder, creating it if need be."),
+        Flag("variants", "NAME,...", f"Write several formats at once: {', '.join(VARIANTS)}."),
         Flag("skip_existing", None, "Keep an output made from the same model, data and options."),
         _many("report", "FILE", "Write a .json, .html or .md report."),
         Flag("json", None, "Print JSON, and nothing else, on stdout."),
         Flag("config", "FILE", "Read options from a TOML file. The command line wins."),
+        Flag("save_config", "FILE", "Save the options and the search's choices, for --config."),
         Flag("quiet", None, "Print only errors.", "-q"),
         Flag("verbose", None, "Print each step, more detail, and tracebacks.", "-v"),
     ),

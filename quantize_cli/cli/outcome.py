@@ -22,18 +22,21 @@ def failure(error: Exception, model: str, console: Console, *, named: bool = Fal
 
 
 def attempt(
-    work: Callable[[], Result], model: str, console: Console, *, named: bool = False
-) -> Result:
+    work: Callable[[], Result | list[Result]], model: str, console: Console, *, named: bool = False
+) -> list[Result]:
     """Do the work and tell its warnings and errors; with `named`, each names the model."""
     try:
         with console.working():
-            result = work()
+            found = work()
     except Exception as error:
-        return failure(error, model, console, named=named)
-    console.warn(_about(model, warning) if named else warning for warning in result.warnings)
-    for problem in _problems(result):
-        console.error(_about(model, problem) if named else problem)
-    return result
+        return [failure(error, model, console, named=named)]
+    results = found if isinstance(found, list) else [found]
+    for result in results:
+        label = " ".join(filter(None, [model * named, result.variant]))
+        console.warn(_about(label, warning) for warning in result.warnings)
+        for problem in _problems(result):
+            console.error(_about(label, problem))
+    return results
 
 
 def publish(results: Sequence[Result], console: Console, reports: Iterable[Path] = ()) -> int:
@@ -73,6 +76,10 @@ def _message(error: Exception, console: Console) -> str:
     if isinstance(error, click.UsageError):
         command = error.ctx.command_path if error.ctx else "quantize"
         return f"{printable(error.format_message())} See '{command} --help'."
+    if isinstance(error, ModuleNotFoundError) and error.name == "onnxruntime":
+        return (
+            "No build of onnxruntime is installed. Install one, as with `pip install onnxruntime`."
+        )
     if isinstance(error, MemoryError):
         return "Out of memory. Free some, or lower --batch-size, --threads or --input-shape."
     advice = "" if console.verbose else " Run again with -v for the traceback."

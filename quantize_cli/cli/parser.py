@@ -16,7 +16,7 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
-from quantize_cli.cli.config import overlay, read_config
+from quantize_cli.cli.config import CHOICES, overlay, read_config
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.flags import GROUP_OF, Flag
 from quantize_cli.recipe.keywords import READERS, flag_name, read_value
@@ -89,7 +89,8 @@ class Command(click.Command):
         if "config" not in typed:
             return typed
         stored = read_config(Path(typed["config"]))
-        return overlay({name: stored[name] for name in stored if name in self.from_config}, typed)
+        wanted = {*self.from_config, *[CHOICES] * ("save_config" in self.from_config)}
+        return overlay({name: stored[name] for name in stored if name in wanted}, typed)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections = {

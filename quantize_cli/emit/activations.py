@@ -4,7 +4,8 @@ import onnx_ir as ir
 
 from quantize_cli.emit.writer import Writer
 from quantize_cli.graph.edit import constant, is_op, name_of
-from quantize_cli.graph.rewrite import operand
+from quantize_cli.graph.rewrite import constant_operand, operand
+from quantize_cli.plan.operators import NORMS
 from quantize_cli.plan.placement import clamp_bounds
 from quantize_cli.plan.types import Plan
 
@@ -22,6 +23,11 @@ def write_activations(writer: Writer) -> None:
             values, key = constant(value), (name_of(value), bits, node.graph)
             if values is not None and is_op(node, "Gather"):
                 table = writer.constant_parameters(values, bits)
+            if values is not None and index and is_op(node, *NORMS):
+                node.replace_input_with(
+                    index, _norm_constant(writer.before(node), node, index, bits)
+                )
+                continue
             if key not in ready and values is not None:
                 ready[key] = writer.before(node).quantized_constant(values, bits)
             elif key not in ready:
@@ -35,6 +41,16 @@ def write_activations(writer: Writer) -> None:
                 written = _for_all(writer.after(node), value, parameters, bits)
                 key = name_of(value if _is_codes(written) else written), bits, node.graph
                 ready[key] = written
+
+
+def _norm_constant(writer: Writer, node: ir.Node, index: int, bits: int) -> ir.Value:
+    """The gain, or the bias: in int32, at the input's scale times the gain's."""
+    values = constant_operand(node, index)
+    sources = [operand(node, place).producer() for place in range(index)]
+    if index == 1 or not all(is_op(x, "DequantizeLinear") for x in sources):
+        return writer.quantized_constant(values, bits)
+    input_scale, gain_scale = (constant_operand(x, 1) for x in sources if x is not None)
+    return writer.integer_bias(values, float(input_scale), gain_scale)
 
 
 def _reads_codes(node: ir.Node, plan: Plan) -> bool:

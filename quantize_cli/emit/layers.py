@@ -40,8 +40,11 @@ def _write_qdq(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLaye
 def _write_blocks(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLayer) -> None:
     if numbers.weights[0].packed_bits:
         write_matmul_nbits(writer, node, layer, numbers.weights[0])
-    else:
-        _write_qdq(writer, node, layer, numbers)
+        return
+    _write_qdq(writer, node, layer, numbers)
+    if numbers.weights[0].codes.shape[0] != layer.weight.inputs:  # Its last block was filled up.
+        ends = np.array([0]), np.array([layer.weight.inputs])
+        node.replace_input_with(1, writer.op("Slice", node.inputs[1], *ends))
 
 
 def _write_stored(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLayer) -> None:
@@ -92,7 +95,7 @@ def _write_bias(writer: Writer, layer: Layer, numbers: RoundedLayer) -> None:
     elif bits and writer.target.integer_bias and not (choice.fuse_bias or writer.simulates):
         # After a MatMul too: with a float bias the runtime may make the two a float Gemm.
         input_scale, _ = writer.ranges.parameters(layer.input, bits)
-        bias = writer.integer_bias(numbers.bias, input_scale, numbers.weights[0])
+        bias = writer.integer_bias(numbers.bias, input_scale, numbers.weights[0].scale)
     else:
         bias = writer.const(numbers.bias.astype(np.float32))
     node.resize_inputs(max(index + 1, len(node.inputs)))
@@ -115,12 +118,22 @@ def _write_table(
     """Gather the integers and then scale them, so that no run touches the whole table."""
     tie = numbers.tie
     weight = (numbers if tie is None else rounded[tie.layer]).weights[0]
-    table = writer.before(node).const(weight.codes)
+    is_half = weight.codes.dtype == ir.DataType.FLOAT16
+    whole = writer.before(node).target.only_dequantizes and not is_half
+    table = writer.stored_weight(weight) if whole else writer.const(weight.codes)
     node.replace_input_with(0, table if weight.axis == 0 else writer.op("Transpose", table))
+    if whole:  # The runtime's compiler is left to turn the two around.
+        if tie is not None:
+            writer.after(node).intercept(
+                node.outputs[0], lambda y: writer.op("Mul", y, tie.factors)
+            )
+        return
     column = weight.scale.reshape(-1, *[1] * (len(weight.codes.shape) - 1))
-    scales = None if weight.block else writer.op("Gather", column, node.inputs[1])
+    scales = None if weight.block or is_half else writer.op("Gather", column, node.inputs[1])
 
     def dequantize(codes: ir.Value) -> ir.Value:
+        if is_half:
+            return writer.to_float(codes)
         rows = (
             rows_of_blocks(writer, codes, operand(node, 1), weight)
             if scales is None

@@ -22,6 +22,8 @@ from quantize_cli.support.files import reading
 from quantize_cli.version import __version__
 
 _VERSION_KEY = "quantize.version"
+SOURCE_KEY = "quantize.source_sha256"
+CHOICES_KEY = "quantize.choices_sha256"
 
 # Any other option is recorded, so a new one is safe by default. The gates on accuracy are
 # absent from this list because they steer the precision search.
@@ -32,11 +34,16 @@ def is_own_output(path: Path) -> bool:
     """Whether any version of this tool wrote the file or folder. False if it cannot be read."""
     if not path.is_file():
         return written_files(path) is not None
+    return _VERSION_KEY in record_in(path)
+
+
+def record_in(file: Path) -> dict[str, str]:
+    """Empty if the file cannot be read."""
     try:
-        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+        model = onnx.load_model(file, format="protobuf", load_external_data=False)
     except (OSError, DecodeError):
-        return False
-    return any(entry.key == _VERSION_KEY for entry in model.metadata_props)
+        return {}
+    return {entry.key: entry.value for entry in model.metadata_props}
 
 
 def record_of(options: Options, source: Source, samples: Samples, provider: str) -> dict[str, str]:
@@ -48,7 +55,7 @@ def record_of(options: Options, source: Source, samples: Samples, provider: str)
     return {
         _VERSION_KEY: __version__,
         "quantize.options": json.dumps(recorded, sort_keys=True, separators=(",", ":")),
-        "quantize.source_sha256": source.sha256,
+        SOURCE_KEY: source.sha256,
         "quantize.data_sha256": data,
     }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +11,7 @@ from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.graph.edit import Builder, name_of
 from quantize_cli.graph.rewrite import move_initializer
 from quantize_cli.graph.store import fingerprint
-from quantize_cli.numerics.affine import quantize
+from quantize_cli.numerics.affine import FLOATS, quantize
 from quantize_cli.numerics.masks import HUGE, SOFT_MASK
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.types import Plan, RoundedWeight
@@ -63,7 +63,9 @@ class Writer(Builder):
         return codes
 
     def parameters(self, scale: float, zero_point: int, bits: int) -> tuple[Array, Array]:
-        return np.array(scale, np.float32), np.array(zero_point, self._integer_type(bits))
+        if self.target.signed and bits == 8:
+            return np.array(scale, np.float32), np.array(zero_point - 128, np.int8)
+        return np.array(scale, np.float32), np.array(zero_point, self._code_type(bits))
 
     def skip_node(self) -> None:
         """Leave one node's names unused, so that a model's names stay the same in every release."""
@@ -94,9 +96,13 @@ class Writer(Builder):
         if self.simulates:
             return self.const(np.asarray((codes - zero_point) * scale, np.float32))
         step, zero = self.parameters(scale, zero_point, bits)
-        return self.op("DequantizeLinear", codes.astype(zero.dtype), step, zero)
+        return self.op(
+            "DequantizeLinear", (codes + (float(zero) - zero_point)).astype(zero.dtype), step, zero
+        )
 
-    def _integer_type(self, bits: int) -> str:
+    def _code_type(self, bits: int) -> Any:
+        if self.ranges.grid(bits).floating:
+            return FLOATS[bits]
         return f"int{bits}" if self.target.symmetric else f"uint{bits}"
 
     def kernel_weight(self, weight: RoundedWeight, local: bool = False) -> ir.Value:
@@ -113,12 +119,18 @@ class Writer(Builder):
             return self.op(
                 "DequantizeLinear", codes, const(scale), zero, axis=0, block_size=weight.block
             )
-        zeros = ir.Tensor(np.zeros(weight.scale.shape, np.int8))
+        if weight.block:
+            return self.op("DequantizeLinear", codes, const(scale), axis=0, block_size=weight.block)
+        zeros = ir.Tensor(np.zeros(weight.scale.shape, weight.codes.dtype.numpy()))
         axis = {"axis": weight.axis} if weight.scale.ndim else {}
         return self.op("DequantizeLinear", codes, const(scale), const(zeros), **axis)
 
     def stored_weight(self, weight: RoundedWeight) -> ir.Value:
         """Behind Cast and Mul, which the runtime folds at load, so that it computes as before."""
+        if weight.codes.dtype == ir.DataType.FLOAT16:
+            return self.to_float(self.const(weight.codes))
+        if self.target.only_dequantizes and not self.simulates:
+            return self.kernel_weight(weight)
         trailing = len(weight.codes.shape) - 1 - weight.axis
         scale = weight.scale.reshape(-1, *[1] * trailing)
         return self.op("Mul", self.to_float(self.const(weight.codes)), scale)
@@ -126,8 +138,8 @@ class Writer(Builder):
     def to_float(self, x: ir.Value) -> ir.Value:
         return self.op("Cast", x, to=ir.DataType.FLOAT.value)
 
-    def integer_bias(self, bias: Array, input_scale: float, weight: RoundedWeight) -> ir.Value:
-        scale = np.asarray(np.float32(input_scale) * weight.scale)
+    def integer_bias(self, bias: Array, input_scale: float, weight_scale: Array) -> ir.Value:
+        scale = np.asarray(np.float32(input_scale) * weight_scale)
         if scale.ndim and len(scale) != len(bias):
             # A grouped ConvTranspose has one scale for a channel of every group.
             scale = np.tile(scale, len(bias) // len(scale))

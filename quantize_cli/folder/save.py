@@ -77,12 +77,16 @@ def staged_folder(
         with atomic.explaining(destination):
             models = zip(source.parts.items(), parts_of(model).values(), strict=True)
             sizes = {stem: _write_part(x, part, folder) for (stem, part), x in models}
-            for file in source.companions:
-                (folder / file).parent.mkdir(parents=True, exist_ok=True)
-                with (source.path / file).open("rb") as old, atomic.durable(folder / file) as new:
-                    shutil.copyfileobj(old, new)
-            write_manifest(folder, list(_files_in(folder)))
+            copy_companions(source, folder)
+            write_manifest(folder, list(files_in(folder)))
         yield StagedFolder(folder, sizes, output)
+
+
+def copy_companions(source: FolderSource, folder: Path) -> None:
+    for file in source.companions:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        with (source.path / file).open("rb") as old, atomic.durable(folder / file) as new:
+            shutil.copyfileobj(old, new)
 
 
 def _write_part(model: ir.Model, part: Part, folder: Path) -> int:
@@ -108,11 +112,11 @@ def _refuse_foreign(output: Path) -> None:
 def _keep_users_files(output: Path, fresh: Path) -> None:
     """What was added to an earlier output, such as a report, goes into the new one."""
     ours = written_files(output) or frozenset()
-    for file in _files_in(output):
+    for file in files_in(output):
         if file not in ours and not (fresh / file).exists():
             (fresh / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(output / file, fresh / file, follow_symlinks=False)
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
+def files_in(folder: Path) -> Iterator[Path]:
     return (x.relative_to(folder) for x in folder.rglob("*") if x.is_symlink() or not x.is_dir())

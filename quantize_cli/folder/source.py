@@ -43,11 +43,18 @@ class FolderSource(Source):
 
 
 def read_folder(
-    folder: Path, read: Callable[[Path], Source], every_file: bool, unwanted: Collection[Path] = ()
+    folder: Path,
+    read: Callable[[Path], Source],
+    every_file: bool,
+    unwanted: Collection[Path] = (),
+    files: Mapping[str, Path] | None = None,
 ) -> FolderSource:
-    """`unwanted` are the run's samples and reports, which may lie inside the folder."""
+    """`unwanted` are the run's samples and reports, which may lie inside the folder.
+
+    `files`, by stem, take the place of those that its layout gives.
+    """
     found = onnx_files(folder)
-    files = (float_files if every_file else known_files)(folder, found)
+    files = files or (float_files if every_file else known_files)(folder, found)
     sources = {stem: read(folder / file) for stem, file in files.items()}
     parts = {stem: Part(files[stem], x.size, x.data_files) for stem, x in sources.items()}
     companions, strays = _companions(folder, parts.values(), unwanted)

@@ -31,7 +31,7 @@ def with_shapes(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> ir.Mo
     return pinned
 
 
-def soften_masks(model: ir.Model) -> None:
+def soften_masks(model: ir.Model, level: float = SOFT_MASK) -> None:
     """Replace -inf, the lowest float and their like in the constants that lead to a Softmax."""
     builder = Builder(model)
     pending = [node for node in model.graph.all_nodes() if is_op(node, "Softmax", "LogSoftmax")]
@@ -39,13 +39,15 @@ def soften_masks(model: ir.Model) -> None:
     while pending:
         node = pending.pop()
         if is_op(node, "ConstantOfShape") and (fill := attribute(node, "value")) is not None:
-            node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(_softened(fill.numpy())))
+            node.attributes["value"] = ir.AttrTensor(
+                "value", ir.Tensor(_softened(fill.numpy(), level))
+            )
         for index, value in enumerate(node.inputs):
             values, producer = constant(value), value and value.producer()
             if (
                 values is not None
                 and not is_op(node, *_NOT_MASKING)
-                and (soft := _softened(values)) is not values
+                and (soft := _softened(values, level)) is not values
             ):
                 node.replace_input_with(index, builder.before(node).const(soft))
             elif producer and producer not in seen and not is_op(producer, *_MAKES_NO_MASK):
@@ -54,12 +56,12 @@ def soften_masks(model: ir.Model) -> None:
     remove_unused(model)
 
 
-def _softened(values: np.ndarray) -> np.ndarray:
+def _softened(values: np.ndarray, level: float) -> np.ndarray:
     if values.dtype != np.float32 or not (np.abs(values) >= CONSTANT_MASK).any():
         return values
     # A mask may also be written as (mask - 1) x a huge positive number.
     hard = np.abs(values) >= CONSTANT_MASK
-    return np.where(hard, np.copysign(np.float32(SOFT_MASK), values), values)
+    return np.where(hard, np.copysign(np.float32(level), values), values)
 
 
 def shapes_to_pin(

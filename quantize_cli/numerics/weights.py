@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantize_cli.numerics.affine import SMALLEST_SCALE
+from quantize_cli.numerics.affine import SMALLEST_SCALE, Grid, nearest_float
 from quantize_cli.numerics.tensors import Array
 
 PAIR_LIMIT = 128
@@ -23,10 +23,17 @@ class WeightFormat:
     """If set, each run of this many rows has its own scale and zero point."""
     packed: bool = False
     """Whether blocks are laid out for MatMulNBits."""
+    short_scales: bool = False
+    """Whether the scales of blocks should be exact in float16."""
+    symmetric: bool = False
+    """Whether blocks do without a zero point."""
+    whole_blocks: bool = False
+    """Whether a last, partial block is filled up."""
+    floating: bool = False
 
     @property
     def highest(self) -> int:
-        return (1 << (self.bits - 1)) - 1
+        return Grid(self.bits, True, self.floating).highest
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,20 @@ class WeightGrid:
     block: int
     pairs: Array | None
     """True at each row that the kernel adds to the row before it."""
+
+    float_bits: int = 0
+    """If set, the codes are floats of this width."""
+
+    @property
+    def code_type(self) -> str:
+        return "float16" if self.float_bits else "int8" if self.high.max() < 128 else "int16"
+
+    def snap(self, steps: Array) -> Array:
+        """To the nearest code, in place."""
+        if self.float_bits:
+            steps[...] = nearest_float(steps, self.float_bits)
+            return steps
+        return np.asarray(np.rint(steps, out=steps))
 
     def rows(self, index: Array, columns: slice) -> tuple[Array, Array, Array]:
         """Scale, low and high for these rows; one row of each if all rows are alike."""
@@ -76,8 +97,10 @@ def fit_grid(
     scale = np.maximum(np.maximum(peak / form.highest, least), SMALLEST_SCALE).astype(np.float32)
     if form.per_tensor:
         scale[:] = scale.max()
+    if form.floating and form.bits == 16:  # Its own exponent is scale enough.
+        scale[:] = 1
     high = np.full_like(scale, form.highest)
-    return WeightGrid(scale, -high, high, 0, pairs)
+    return WeightGrid(scale, -high, high, 0, pairs, form.bits * form.floating)
 
 
 def _peak(matrix: Array, pairs: Array | None) -> Array:
@@ -94,13 +117,13 @@ def _fit_blocks(matrix: Array, form: WeightFormat) -> WeightGrid:
         peaks = np.maximum.reduceat(matrix, starts := range(0, matrix.shape[1], form.block), axis=1)
         peaks = np.maximum(peaks, -np.minimum.reduceat(matrix, starts, axis=1))
         scale = np.maximum(peaks / form.highest, np.float32(SMALLEST_SCALE))
-        scale = _in_half_precision(scale) if form.packed else scale
+        scale = _in_half_precision(scale) if form.short_scales else scale
         high = np.broadcast_to(np.float32(form.highest), scale.shape)
         return WeightGrid(scale, -high, high, form.block, None)
     top = (1 << form.bits) - 1
-    fits = [_fit_block_columns(matrix[:, :, c], form.block, top) for c in column_chunks(matrix)]
+    fits = [_fit_block_columns(matrix[:, :, c], form, top) for c in column_chunks(matrix)]
     scale, zero = (np.concatenate(part, axis=2) for part in zip(*fits, strict=True))
-    scale = _in_half_precision(scale) if form.packed else scale
+    scale = _in_half_precision(scale) if form.short_scales else scale
     return WeightGrid(scale, -zero, top - zero, form.block, None)
 
 
@@ -112,15 +135,18 @@ def _in_half_precision(scale: Array) -> Array:
     return np.asarray(np.maximum(scale.astype(np.float16), limits.smallest_subnormal), np.float32)
 
 
-def _fit_block_columns(matrix: Array, block: int, top: int) -> tuple[Array, Array]:
+def _fit_block_columns(matrix: Array, form: WeightFormat, top: int) -> tuple[Array, Array]:
     """With so few levels, clipping a block's extremes a little often lowers its error."""
-    groups, depth, channels = matrix.shape
+    (groups, depth, channels), block = matrix.shape, form.block
     blocks = np.pad(matrix, ((0, 0), (0, -depth % block), (0, 0)))
     blocks = blocks.reshape(groups, -1, block, channels)
     low = np.minimum(blocks.min(axis=2, keepdims=True), 0)
     span = np.maximum(blocks.max(axis=2, keepdims=True), 0) - low
     full = np.maximum(span / top, np.float32(SMALLEST_SCALE))
     zero = np.rint(-low / full)
+    if form.symmetric:
+        zero[:] = form.highest + 1
+        full = np.maximum(np.maximum((span + low) / form.highest, -low / zero), SMALLEST_SCALE)
     best, least_error = full, np.full_like(full, np.inf)
     for share in (1.0, 0.96, 0.92, 0.88):
         scale = full * share
@@ -131,12 +157,12 @@ def _fit_block_columns(matrix: Array, block: int, top: int) -> tuple[Array, Arra
 
 
 def round_nearest(matrix: Array, grid: WeightGrid) -> Array:
-    codes = np.empty(matrix.shape, np.int8 if grid.high.max() < 128 else np.int16)
+    codes = np.empty(matrix.shape, grid.code_type)
     every_row = np.arange(matrix.shape[1])
     for columns in column_chunks(matrix):
         scale, low, high = grid.rows(every_row, columns)
         steps = matrix[:, :, columns] / scale
-        codes[:, :, columns] = np.clip(np.rint(steps, out=steps), low, high, out=steps)
+        codes[:, :, columns] = np.clip(grid.snap(steps), low, high, out=steps)
     return codes
 
 

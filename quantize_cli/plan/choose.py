@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import is_op, name_of
+from quantize_cli.numerics.half import fits_float16
 from quantize_cli.numerics.weights import WeightFormat
 from quantize_cli.plan.arithmetic import arithmetic_reason, gives_coordinates, has_no_large_layer
 from quantize_cli.plan.layers import Layer
@@ -37,9 +38,23 @@ def weight_format(layer: Layer, spec: PrecisionSpec, fmt: Format) -> WeightForma
     if spec.blocks:
         fitting = (size for size in _BYTE_BLOCKS if layer.weight.inputs % size == 0)
         block = fmt.block_size if spec.weight_bits < 8 else next(fitting, _BYTE_BLOCKS[-1])
-        return WeightFormat(spec.weight_bits, block=block, packed=fmt.own_operators)
-    whole = not fmt.target.per_channel_matmul and layer.op_type in ("MatMul", "Gather")
-    per_tensor = whole or (fmt.per_tensor and layer.kind != "table")
+        whole = fmt.target.whole_blocks
+        if layer.weight.inputs % block:
+            block = next((x for x in whole if x < block and layer.weight.inputs % x == 0), block)
+        return WeightFormat(
+            spec.weight_bits,
+            block=block,
+            packed=fmt.own_operators,
+            short_scales=fmt.own_operators or fmt.half,
+            symmetric=fmt.target.only_dequantizes,
+            whole_blocks=bool(whole),
+        )
+    if spec.floating:
+        return WeightFormat(
+            spec.weight_bits, fmt.per_tensor and spec.weight_bits == 8, floating=True
+        )
+    one_scale = not fmt.target.per_channel_matmul and layer.op_type in ("MatMul", "Gather")
+    per_tensor = one_scale or (fmt.per_tensor and layer.kind != "table")
     if fmt.simulated_bits is not None:
         return WeightFormat(fmt.simulated_bits, per_tensor)
     # A Conv with one channel in and out of each group has a kernel that sums no pairs.
@@ -73,13 +88,15 @@ def _choose(
     wanted, target = fmt.precision, fmt.target
     if not all(_has_ordinary_values(weight.tensor) for weight in layer.weights):
         return Choice("float", "its weights hold masks or non-finite values")
+    if wanted.weight_bits == 16 and not all(fits_float16(x.tensor.numpy()) for x in layer.weights):
+        return Choice("float", "its weights would overflow or vanish in float16")
     if arithmetic := arithmetic_reason(layer, node, all_small):
         most_exact = Choice(target.steps[-1], arithmetic)
         if possible(layer, most_exact.precision, target):
             return most_exact
     if not possible(layer, wanted.name, target):
         reason = f"no {wanted.name} kernel for this {layer.op_type} on {target.name}"
-        return Choice("weights", None if layer.kind == "table" else reason)
+        return Choice(fmt.storage, None if layer.kind == "table" else reason)
     rounds_output = wanted.is_integer and layer.kind == "conv" and target.units == "between-layers"
     if rounds_output and (op := _amplifier(node)):
         return Choice(

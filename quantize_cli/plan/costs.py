@@ -30,7 +30,7 @@ class CostModel:
         """Of moving a layer that has these shares of the model's time and size."""
         larger = (new.weight_bits - old.weight_bits) / 8
         # No step is free, so that of two which cost nothing else the lower comes first.
-        return time * self.slowdown(old, new) + size * larger + 0.002 * (1 + new.rank) / 4
+        return time * self.slowdown(old, new) + size * larger + 0.002 * (1 + min(new.rank, 4)) / 4
 
     def per_token_share(self, layer: Layer) -> float:
         """The extra time of per-token scales, as a share of a dense layer's own."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, TypeAlias
 
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import name_of
+from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.choose import apply_overrides, stored
 from quantize_cli.plan.costs import CostModel
 from quantize_cli.plan.layers import Layer, find_layers
@@ -15,6 +16,9 @@ from quantize_cli.plan.placement import place
 from quantize_cli.plan.scope import nearest
 from quantize_cli.plan.targets import Format
 from quantize_cli.plan.types import Choice, Choices, Plan
+
+Rescalings: TypeAlias = Mapping[str, tuple[Array | None, Array | None]]
+"""For a layer whose input x became (x - shift) / scale: that scale and shift."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Draft:
     refinements: Mapping[str, int] = field(default_factory=dict)
     precautions: Choices = field(default_factory=dict)
     """Those that a search may take back. The layers are calibrated as if there were none."""
+    unsafe_in_half: frozenset[str] = frozenset()
+    """The tensors that would overflow or vanish in float16."""
+    rescalings: Rescalings = field(default_factory=dict)
 
     def rewritten(self, model: ir.Model, refinements: Mapping[str, int]) -> Self:
         counts = {**self.refinements, **refinements}

@@ -92,3 +92,8 @@ CLAMPS = ("Relu", "Clip")
 
 AMPLIFIERS: Mapping[str, int] = {"Log": 0, "Exp": 0, "Reciprocal": 0, "Div": 1}
 """For each, the input at which one step of error can become a huge one."""
+
+NORMS = ("LayerNormalization", "InstanceNormalization")
+"""Where every node is quantized, their gain is a weight and their bias an int32."""
+SAME_SCALE = ("Resize", "GatherElements")
+"""There, these keep their input's scale too, in whatever mode."""

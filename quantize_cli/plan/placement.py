@@ -8,7 +8,7 @@ import onnx_ir as ir
 from quantize_cli.graph.edit import attribute, constant, is_constant, is_op, name_of, sole_reader
 from quantize_cli.numerics.masks import CONSTANT_MASK
 from quantize_cli.plan.layers import Layer
-from quantize_cli.plan.operators import CLAMPS, UNKNOWN, UNWEIGHTED, Unweighted
+from quantize_cli.plan.operators import CLAMPS, SAME_SCALE, UNKNOWN, UNWEIGHTED, Unweighted
 from quantize_cli.plan.targets import Target
 from quantize_cli.plan.types import Choices, Plan
 
@@ -57,13 +57,22 @@ class _Edges:
             return
         layer = self.layers.get(name_of(node))
         for index, value in self._inputs(node, layer):
-            self.reads[name_of(node), index] = bits
+            # The device would narrow the second of two wide activations, so the file says so.
+            narrowed = self.target.units == "all" and is_op(node, "MatMul") and layer is None
+            self.reads[name_of(node), index] = 8 if narrowed and index == 1 else bits
             if not is_constant(value):
                 self._ranged.setdefault(name_of(value), bits)
         # A dense layer's kernel can write floats, which is both faster and more exact.
         float_output = layer is not None and layer.kind == "dense"
         if self.target.units == "all" or not (float_output or self.target.units == "residuals"):
-            self._write(node, bits, moves=layer is None and row_of(node).moves)
+            self._write(
+                node,
+                bits,
+                moves=layer is None
+                and (
+                    row_of(node).moves or (self.target.units == "all" and is_op(node, *SAME_SCALE))
+                ),
+            )
 
     def _inputs(self, node: ir.Node, layer: Layer | None) -> list[tuple[int, ir.Value]]:
         inputs = list(data_inputs(node))

@@ -22,6 +22,8 @@ class PrecisionSpec:
     """How the layer's input is quantized. With None it stays in float."""
     input_bits: int = 8
     weight_bits: int = 8
+    floating: bool = False
+    """Whether its codes are narrow floats, and not integers."""
     blocks: bool = False
     """Whether each block of weights shares a scale, and not each output channel."""
     opset: int = 13
@@ -46,7 +48,7 @@ class PrecisionSpec:
 
     @property
     def multiplies_bytes(self) -> bool:
-        return self.is_integer and self.input_bits == 8
+        return self.is_integer and self.input_bits == 8 and not self.floating
 
     @property
     def static_bits(self) -> int:
@@ -73,7 +75,13 @@ _ROWS = (
                   needs_own_operators=True, label="int8 in blocks"),
     PrecisionSpec("int4", "blocks", option=("weights", "int4"), suits="dense", weight_bits=4,
                   blocks=True, opset=21),
-    PrecisionSpec("float", "none", rank=4, noise_left=0, weight_bits=32),
+    PrecisionSpec("float8", "qdq", option=("activations", "float8"), suits="kernels",
+                  input_scales="static", floating=True, opset=21),
+    PrecisionSpec("float8-weights", "stored", rank=1, noise_left=0.5, option=("weights", "float8"),
+                  floating=True, opset=21, label="float with float8 weights"),
+    PrecisionSpec("float16", "stored", rank=4, noise_left=0.001, option=("weights", "float16"),
+                  weight_bits=16, floating=True, label="float16 weights"),
+    PrecisionSpec("float", "none", rank=5, noise_left=0, weight_bits=32),
 )
 # fmt: on
 PRECISIONS: Mapping[str, PrecisionSpec] = {row.name: row for row in _ROWS}

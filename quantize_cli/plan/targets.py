@@ -12,7 +12,7 @@ class Target:
     name: str
     rules: str
     """The keys of `RULES`, in `audit/rules.py`, that a file for this target must meet."""
-    formats: tuple[str, ...] = tuple(name for name, row in PRECISIONS.items() if row.option)
+    formats: tuple[str, ...] = ("int8", "int16", "dynamic", "weights", "int4", "float16")
     """The precisions that a user may ask for."""
     steps: tuple[str, ...] = ("per-token", "weights", "float")
     """The precisions that the quality floor may raise a layer to, cheapest first."""
@@ -20,10 +20,18 @@ class Target:
     units: Literal["between-layers", "residuals", "all"] = "between-layers"
     """Which unweighted nodes are quantized. With "residuals", no layer's output is."""
     symmetric: bool = False
+    signed: bool = False
+    """Whether 8-bit activations are int8 although they have a zero point."""
     pair_safe: bool = False
     """Whether weights must not overflow the kernels of x86 without VNNI."""
     integer_bias: bool = True
     per_channel_matmul: bool = True
+    only_dequantizes: bool = False
+    """Whether an 8-bit constant may feed nothing but a DequantizeLinear."""
+    whole_blocks: tuple[int, ...] = ()
+    """If a weight's last block cannot be partial: the sizes of block to fall back on."""
+    own_operators: bool = False
+    """Whether `--form ort` is the default."""
     static_shapes: bool = False
     least_range: float = 0.0
     fixed_16_bit: Mapping[str, tuple[float, int]] = field(default_factory=dict)
@@ -34,11 +42,18 @@ class Target:
     """The onnxruntime provider that is this target. None for the CPU provider."""
 
     @property
+    def flags(self) -> str:
+        """Every format that it runs, as a user asks for it."""
+        flags = [PRECISIONS[name].flag for name in self.formats]
+        return ", ".join(flags + [HALF_FLAG] * ("float16" in self.formats))
+
+    @property
     def is_portable(self) -> bool:
         """Whether it stands for whichever machine runs the tool."""
         return len(self.processors) > 1
 
 
+HALF_FLAG = "--activations float16"
 _WITH_TRANSPOSED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _PLAIN_QDQ = "weight-axis operators constant-scales per-tensor-activations"
 
@@ -50,11 +65,19 @@ _ROWS = (
         processors=("x86", "vnni", "arm"),
     ),
     Target(name="vnni", rules="unsigned weight-axis", processors=("vnni",)),
-    Target(name="arm", rules="weight-axis", processors=("arm",)),
+    Target(name="arm", rules="signed weight-axis", signed=True, processors=("arm",)),
+    Target(
+        name="web",
+        rules="pair-safe unsigned weight-axis web-types",
+        formats=("int8", "dynamic", "weights", "int4", "float16"),
+        pair_safe=True,  # Under Node, the same file runs on the CPU's own kernels.
+        own_operators=True,
+    ),
     Target(
         name="openvino",
-        rules="pair-safe-by-position activation-product",
-        formats=("int8", "weights", "int4"),
+        rules="pair-safe-by-position activation-product whole-blocks",
+        formats=("int8", "weights", "int4", "float16"),
+        whole_blocks=(128, 64, 32, 16),
         integer_layers=_WITH_TRANSPOSED,
         units="residuals",
         pair_safe=True,
@@ -63,8 +86,10 @@ _ROWS = (
     ),
     Target(
         name="tensorrt",
-        rules=f"{_PLAIN_QDQ} types zero-point float-bias placement",
-        formats=("int8", "weights"),
+        rules=f"{_PLAIN_QDQ} types zero-point float-bias placement narrow-constants whole-blocks",
+        formats=("int8", "weights", "int4", "float16", "float8", "float8-weights"),
+        only_dequantizes=True,
+        whole_blocks=(128, 64),
         integer_layers=_WITH_TRANSPOSED,
         units="residuals",
         symmetric=True,
@@ -72,9 +97,18 @@ _ROWS = (
         provider="TensorrtExecutionProvider",
     ),
     Target(
+        name="cuda",
+        rules="weight-axis",
+        formats=("int8", "weights", "int4", "float16"),
+        units="residuals",
+        symmetric=True,
+        integer_bias=False,
+        provider="CUDAExecutionProvider",
+    ),
+    Target(
         name="qnn",
         rules=f"{_PLAIN_QDQ} static-shapes control-flow unsigned-8-or-16 range whole-units "
-        "unit-type int32-bias matmul-weights fixed-scales",
+        "unit-type int32-bias matmul-weights matmul-activations fixed-scales same-scales",
         formats=("int8", "int16"),
         steps=("int16",),
         integer_layers=(*_WITH_TRANSPOSED, "Gather"),
@@ -101,10 +135,21 @@ class Format:
     simulated_bits: int | None
     own_operators: bool = False
     """Whether onnxruntime's own operators may be written."""
+    half: bool = False
+    """Whether the graph computes in float16 wherever that is safe."""
+
+    @property
+    def storage(self) -> str:
+        """For a layer that cannot have the precision that was asked for."""
+        if not self.precision.floating:
+            return "weights"
+        return "float16" if self.precision.weight_bits == 16 else "float8-weights"
 
     @property
     def steps(self) -> tuple[str, ...]:
         """The precisions that the quality floor may raise a layer to."""
+        if self.precision.floating:
+            return "float16", "float"
         own = (name for name, row in PRECISIONS.items() if row.needs_own_operators)
         names = (*self.target.steps, *(own if self.own_operators else ()))
         return tuple(sorted(names, key=lambda name: PRECISIONS[name].rank))

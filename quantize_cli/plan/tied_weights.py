@@ -42,7 +42,12 @@ def tie_tables(
             found = _as_table(other.weights[0], table) if layers[name].kind == "dense" else None
             if found is not None:
                 factors, sqnr_db = _fit(table, found)
-                if sqnr_db >= _LEAST_DB:
+                spec = choices[table.name].spec
+                # A float16 table is read with no factors.
+                fits = spec.weight_bits == 8 or (
+                    choices[name].spec == spec and np.allclose(factors, 1, 1e-3)
+                )
+                if fits and sqnr_db >= _LEAST_DB:
                     tie = Tie(name, factors)
                     rounded[table.name] = replace(rounded[table.name], tie=tie, sqnr_db=sqnr_db)
     return rounded
@@ -56,7 +61,9 @@ def _as_table(weight: RoundedWeight, table: Layer) -> Array | None:
         return np.asarray((steps * weight.scale[some, :, None]).reshape(len(steps), -1))
     if weight.scale.ndim == 1 and (shape[::-1] if weight.axis else shape) == table.weight.shape:
         codes = np.moveaxis(weight.codes.numpy(), weight.axis, 0)
-        return np.asarray(codes[some] * weight.scale[some, None].astype(np.float64))
+        return np.asarray(
+            codes[some].astype(np.float32) * weight.scale[some, None].astype(np.float64)
+        )
     return None
 
 

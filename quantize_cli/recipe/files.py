@@ -35,6 +35,11 @@ def default_output(model: Path, options: Options) -> Path:
     return beside(model, kind if os.path.isdir(model) else f"{kind}.onnx")
 
 
+def variants_output(model: Path) -> Path:
+    """A folder's variants share one folder. A file's are named after it, and lie beside it."""
+    return beside(model, "variants") if os.path.isdir(model) else model
+
+
 def beside(model: Path, ending: str) -> Path:
     """A path next to the model, named after it."""
     place = model.resolve() if model.name in ("", "..") else model

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict, get_args
 
 from quantize_cli.calibrate.methods import METHODS
@@ -95,7 +95,7 @@ class Settings(TypedDict, total=False):
     mode: Annotated[str, OneOf(values_of("mode"))]
     weights: Annotated[str, OneOf(["int8", *values_of("weights")])]
     block_size: Annotated[int, values.block_size]
-    activations: Annotated[str, OneOf(["int8", *values_of("activations")])]
+    activations: Annotated[str, OneOf(["int8", *values_of("activations"), "float16"])]
     form: Annotated[Form | None, OneOf(get_args(Form))]
     simulate_bits: Annotated[int | None, whole(2, 16)]
 
@@ -133,6 +133,9 @@ def make_options(given: Mapping[str, object]) -> Options:
             if value is not None
         }
     )
+    is_plain = given.get("weights") is None and not is_set(options, "mode")
+    if is_plain and options.activations in values_of("weights"):
+        options = replace(options, weights=options.activations)
     for name in (item.name for item in fields(PruneOptions)):
         if options.prune_tokens is None and is_set(options, name):
             raise InputError(

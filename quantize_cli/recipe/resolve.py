@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
 from quantize_cli.errors import InputError
-from quantize_cli.plan.precisions import PRECISIONS
-from quantize_cli.plan.targets import TARGETS, Format
+from quantize_cli.plan.precisions import PRECISIONS, PrecisionSpec
+from quantize_cli.plan.targets import HALF_FLAG, TARGETS, Format, Target
 from quantize_cli.recipe.effort import EFFORTS, Effort
 from quantize_cli.recipe.keywords import flag_name, is_set
 from quantize_cli.recipe.options import (
@@ -90,7 +90,10 @@ def resolve(options: Options) -> Recipe:
         format=fmt,
         effort=EFFORTS[options.effort],
         strategy=Strategy(
-            per_token=fastest and precision.input_bits == 8 and "per-token" in target.steps,
+            per_token=fastest
+            and precision.input_bits == 8
+            and not precision.floating
+            and "per-token" in target.steps,
             fuse_bias=fastest and target.provider is None,
             float_where_faster=by_rule and precision.static_bits == 8,
             choose_method=options.method == "auto" and bool(precision.static_bits),
@@ -105,15 +108,22 @@ def resolve(options: Options) -> Recipe:
 
 def default_form(options: Options) -> Form:
     """Whoever names a method expects the plain Q/DQ that other tools write with it."""
-    return "standard" if options.method == "auto" else "qdq"
+    if options.method != "auto":
+        return "qdq"
+    own = TARGETS[options.target].own_operators and options.simulate_bits is None
+    return "ort" if own else "standard"
+
+
+def fastest_form(options: Options) -> Form:
+    """For a file that only onnxruntime is expected to load."""
+    own_operators = TARGETS[options.target].provider is None and options.simulate_bits is None
+    return "ort" if own_operators and options.method == "auto" else default_form(options)
 
 
 def loop_defaults(options: Options, is_causal: bool) -> dict[str, object]:
     """For a generation loop, each of whose samples takes dozens of calls."""
-    own_operators = TARGETS[options.target].provider is None and options.simulate_bits is None
-    form = {"form": "ort"} if own_operators and default_form(options) == "standard" else {}
     # Each token of a text is evidence, while an answer to a clip has a few words.
-    return form | {"samples": 48 if is_causal else 128}
+    return {"form": fastest_form(options), "samples": 48 if is_causal else 128}
 
 
 def for_loop(recipe: Recipe, is_causal: bool) -> Recipe:
@@ -131,7 +141,9 @@ def idle_options(recipe: Recipe) -> tuple[str, ...]:
         ("stats", precision.static_bits, "where no activation range is calibrated"),
         (
             "form",
-            precision.is_integer or recipe.format.own_operators,
+            precision.is_integer
+            or recipe.format.own_operators
+            or options.form == default_form(options),
             "where activations stay in float",
         ),
     )
@@ -157,26 +169,52 @@ def _task(options: Options) -> TaskOptions:
 
 
 def _format(options: Options) -> Format:
-    target = TARGETS[options.target]
-    by_option = {row.option: row for row in PRECISIONS.values()}
-    named = [name for name in ("weights", "mode", "activations") if is_set(options, name)]
-    wanted, *others = (by_option[name, getattr(options, name)] for name in named or ["mode"])
-    runs = f"--target {target.name} runs {', '.join(PRECISIONS[f].flag for f in target.formats)}."
-    clashes = [other.flag for other in others if not other.stores_only]
-    if wanted.blocks and options.per_tensor:
-        clashes.append("--per-tensor")
+    target, wanted = TARGETS[options.target], _precision(options)
+    half = options.activations == "float16"
+    for name in (wanted.name, *["float16"] * half):
+        if name not in target.formats:
+            flag = wanted.flag if name == wanted.name else HALF_FLAG
+            others = ", ".join(x.name for x in TARGETS.values() if name in x.formats)
+            raise InputError(
+                f"{flag} does not run on {target.name}, but on {others}. {_runs(target)}"
+            )
     if wanted.input_scales == "dynamic" and options.form == "qdq":
         raise InputError(f"{wanted.flag} cannot go with --form qdq. Use --form standard.")
-    if clashes:
-        raise InputError(f"{wanted.flag} cannot go with {clashes[0]}. {runs}")
-    if wanted.name not in target.formats:
-        raise InputError(f"{wanted.flag} does not run on {target.name}. {runs}")
-    if options.simulate_bits is not None and (wanted.static_bits != 8 or options.tune):
+    if wanted.blocks and target.only_dequantizes and options.block_size not in target.whole_blocks:
+        sizes = " or ".join(map(str, target.whole_blocks))
+        raise InputError(f"--target {target.name} takes a --block-size of {sizes}.")
+    simulates = options.simulate_bits is not None
+    if simulates and (not (wanted.static_bits and wanted.multiplies_bytes) or options.tune):
         other = "--tune" if options.tune else wanted.flag
         raise InputError(f"--simulate-bits sets every width itself: leave out {other}.")
-    own = options.form == "ort"
-    if own and (target.provider is not None or options.simulate_bits is not None):
+    own = (options.form or default_form(options)) == "ort"
+    if own and (target.provider is not None or simulates):
         other = f"--target {target.name}" if target.provider else "--simulate-bits"
         raise InputError(f"--form ort cannot go with {other}: its operators are onnxruntime's own.")
-    sizes = options.block_size, options.simulate_bits
-    return Format(target, wanted, options.per_tensor, *sizes, own_operators=own)
+    numbers = options.block_size, options.simulate_bits
+    return Format(target, wanted, options.per_tensor, *numbers, own_operators=own, half=half)
+
+
+def _precision(options: Options) -> PrecisionSpec:
+    by_option = {row.option: row for row in PRECISIONS.values()}
+    named = {
+        n: getattr(options, n) for n in ("weights", "mode", "activations") if is_set(options, n)
+    }
+    half = options.activations == "float16"
+    if half or options.activations == options.weights:  # One row then stands for both options.
+        named.pop("activations" if half else "weights", None)
+    named = named or {"mode": "weights" if half else "static"}
+    wanted, *others = (by_option[item] for item in named.items())
+    clashes = [other.flag for other in others if not other.stores_only]
+    clashes += ["--per-tensor"] * (wanted.blocks and options.per_tensor)
+    clashes += [HALF_FLAG] * (half and wanted.is_integer)
+    if wanted.floating and options.weights == "int8":
+        clashes.append("--weights int8")
+    if clashes:
+        runs = _runs(TARGETS[options.target])
+        raise InputError(f"{wanted.flag} cannot go with {clashes[0]}. {runs}")
+    return wanted
+
+
+def _runs(target: Target) -> str:
+    return f"--target {target.name} runs {target.flags}."

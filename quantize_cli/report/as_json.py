@@ -13,9 +13,9 @@ from quantize_cli.version import __version__
 SCHEMA_VERSION = 1
 
 _DERIVED = {Result: ("exit_code", "sqnr_db"), Size: ("ratio",), TaskScore: ("drop_percent",)}
-_FOR_CHARTS: dict[type, tuple[str, ...]] = {
+_LEFT_OUT: dict[type, tuple[str, ...]] = {
     TensorReport: ("histogram", "kl_curve"),
-    Result: ("exhibits",),
+    Result: ("exhibits", "choices"),
 }
 
 
@@ -38,7 +38,7 @@ def plain(item: Any) -> Any:
     if dataclasses.is_dataclass(item):
         kind: type = type(item)
         names = [field.name for field in dataclasses.fields(item)] + list(_DERIVED.get(kind, ()))
-        return {n: plain(getattr(item, n)) for n in names if n not in _FOR_CHARTS.get(kind, ())}
+        return {n: plain(getattr(item, n)) for n in names if n not in _LEFT_OUT.get(kind, ())}
     if isinstance(item, Mapping):
         return {key: plain(value) for key, value in item.items()}
     if isinstance(item, tuple | list):

@@ -16,7 +16,7 @@ _SMALL_WIDTH, _SMALL_HEIGHT = 220, 64
 _CURVE_POINTS = 64
 
 
-def _scale(first: float, last: float, start: float, end: float) -> Scale:
+def linear(first: float, last: float, start: float, end: float) -> Scale:
     """Maps first..last to start..end, and anything beyond to the nearer end."""
     span = last - first or 1
     return lambda x: start + (end - start) * min(max((x - first) / span, 0.0), 1.0)
@@ -30,7 +30,7 @@ def layer_chart(layers: Sequence[LayerReport], anchor: str) -> Html:
     """One bar for each measured layer, linked to its row in the table."""
     measured = {i: layer.sqnr_db for i, layer in enumerate(layers) if layer.sqnr_db is not None}
     levels = _levels(list(measured.values()))
-    y = _scale(levels[-1], levels[0], _HEIGHT, 10)
+    y = linear(levels[-1], levels[0], _HEIGHT, 10)
     parts = []
     for level in levels:
         parts.append(tag("line", x1=_AXIS, x2=_WIDTH, y1=y(level), y2=y(level)))
@@ -62,7 +62,7 @@ def tensor_chart(tensor: TensorReport) -> Html:
     first, last = min(tensor.minimum, tensor.low), max(tensor.maximum, tensor.high)
     if not math.isfinite(last - first):
         return Html()
-    x = _scale(first, last, 1, _SMALL_WIDTH - 1)
+    x = linear(first, last, 1, _SMALL_WIDTH - 1)
     labels = _SMALL_HEIGHT + 12
     return tag(
         "svg",
@@ -86,8 +86,8 @@ def _histogram(tensor: TensorReport, x: Scale) -> Iterator[Html]:
     counts = tensor.histogram
     if not any(counts):
         return
-    y = _scale(0, math.log1p(max(counts)), _SMALL_HEIGHT, 4)
-    edge = _scale(0, len(counts), x(tensor.minimum), max(x(tensor.maximum), x(tensor.minimum) + 2))
+    y = linear(0, math.log1p(max(counts)), _SMALL_HEIGHT, 4)
+    edge = linear(0, len(counts), x(tensor.minimum), max(x(tensor.maximum), x(tensor.minimum) + 2))
     low, high = x(tensor.low), x(tensor.high)
     for kind, start, end in (
         ("clipped", 0, low),
@@ -111,7 +111,7 @@ def _kl_curve(tensor: TensorReport, x: Scale) -> Iterator[Html]:
         return
     lowest = min(points, key=lambda point: point[1])
     points = sorted({*points[:: math.ceil(len(points) / _CURVE_POINTS)], lowest, points[-1]})
-    y = _scale(lowest[1], max(level for _, level in points), _SMALL_HEIGHT - 4, 4)
+    y = linear(lowest[1], max(level for _, level in points), _SMALL_HEIGHT - 4, 4)
     side = -1 if -tensor.minimum > tensor.maximum else 1
     line = " ".join(f"{x(side * threshold):.1f},{y(level):.1f}" for threshold, level in points)
     yield tag("polyline", points=line, class_="kl")

@@ -20,7 +20,7 @@ _LINKED = re.compile(r"(?<=[@#])(?=\w)|(?<=:)(?=//|[a-z_+-]+:)|(?<=www)(?=\.)", 
 def render_markdown(results: Sequence[Result]) -> str:
     blocks = []
     if len(results) > 1:
-        blocks.append(_table(summary.OVERVIEW_HEADER, map(summary.overview_cells, results), 2))
+        blocks.append(_table(*summary.overview(results), 2))
     room = _COMMENT_LIMIT - sum(map(len, blocks))
     # Failures come first, so that they are the last to be left out.
     for index, result in enumerate(sorted(results, key=lambda result: -result.exit_code)):

@@ -10,6 +10,7 @@ from quantize_cli.report import summary, words
 from quantize_cli.report.markup import Html, table, tag
 from quantize_cli.report.page_details import detail_sections
 from quantize_cli.report.page_exhibits import exhibit_section
+from quantize_cli.report.page_variants import variant_charts
 from quantize_cli.result import Result
 from quantize_cli.version import __version__
 
@@ -43,14 +44,14 @@ def _asset(name: str) -> Html:
 
 
 def _overview(results: Sequence[Result]) -> Html:
-    lines = []
-    for index, result in enumerate(results):
-        model, _, *figures = summary.overview_cells(result)
-        lines.append([tag("a", model, href=f"#m{index}"), _badge(result), *figures])
+    header, cells = summary.overview(results)
+    lines = [
+        [tag("a", model, href=f"#m{index}"), _badge(results[index]), *figures]
+        for index, (model, _, *figures) in enumerate(cells)
+    ]
     heading = tag("h1", words.count(len(results), "model"))
-    return tag(
-        "nav", heading, tag("section", table(summary.OVERVIEW_HEADER, lines, numeric_from=2))
-    )
+    overview = tag("section", table(header, lines, numeric_from=2))
+    return tag("nav", heading, overview, *variant_charts(results))
 
 
 def _badge(result: Result) -> Html:
@@ -64,7 +65,12 @@ def _article(result: Result, anchor: str) -> Html:
         outcome += f" \u00b7 {result.seconds:.1f} s"
     return tag(
         "article",
-        tag("header", _badge(result), tag("h1", result.model), tag("p", outcome, class_="muted")),
+        tag(
+            "header",
+            _badge(result),
+            tag("h1", summary.title(result)),
+            tag("p", outcome, class_="muted"),
+        ),
         *_alerts(result),
         tag("div", *_cards(result), class_="cards"),
         exhibit_section(result.exhibits),

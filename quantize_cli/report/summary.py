@@ -34,8 +34,6 @@ _UNMET = {"smaller": "not smaller", "faster": "not faster", "right": "not shown 
 _NEARLY_ALL = 0.95
 _SHORT_LIST = 4
 
-OVERVIEW_HEADER = ("Model", "Result", "Size", "Smaller", "Speed-up", "SQNR")
-
 
 @dataclass(frozen=True)
 class Row:
@@ -54,8 +52,12 @@ def verdict(result: Result) -> tuple[str, Tone]:
 
 def subject(result: Result) -> str:
     if result.output is not None:
-        return f"{result.model} -> {result.output}"
-    return result.model if result.exit_code == 0 else f"{result.model} (no model written)"
+        return f"{title(result)} -> {result.output}"
+    return title(result) + " (no model written)" * (result.exit_code != 0)
+
+
+def title(result: Result) -> str:
+    return f"{result.model} as {result.variant}" if result.variant else result.model
 
 
 def rows(result: Result, *, verbose: bool) -> list[Row]:
@@ -261,14 +263,21 @@ def _layer_rows(result: Result, verbose: bool) -> Iterator[Row]:
             yield Row(label, f"and {rest:,} more layers; -v lists them")
 
 
-def overview_cells(result: Result) -> tuple[str, ...]:
-    """One line of the table that ends a batch."""
-    size, speed, sqnr = result.size, result.speed, result.sqnr_db
+def overview(results: Sequence[Result]) -> tuple[Sequence[str], list[Sequence[str]]]:
+    """The header and the lines of the table that ends a batch."""
+    header = "Model", "Result", "Size", "Smaller", "Speed-up", "SQNR", "Agreement"
+    width = len(header) - (not any(result.agreement for result in results))
+    return header[:width], [_overview_cells(result)[:width] for result in results]
+
+
+def _overview_cells(result: Result) -> tuple[str, ...]:
+    size, speed, sqnr, found = result.size, result.speed, result.sqnr_db, result.agreement
     return (
-        result.model,
+        title(result),
         verdict(result)[0],
         words.file_size(size.quantized_bytes) if size else "-",
         f"{size.ratio:.2f}x" if size else "-",
         f"{speed.speedup:.2f}x" if speed else "-",
         "-" if sqnr is None else words.decibels(sqnr),
+        f"{found.percent:.2f}%" if found and found.count else "-",
     )

@@ -26,8 +26,7 @@ def _block(result: Result, color: bool, verbose: bool) -> list[str]:
 
 
 def _overview(results: Sequence[Result], color: bool) -> list[str]:
-    cells = map(summary.overview_cells, results)
-    header, *lines = terminal.table(summary.OVERVIEW_HEADER, cells, numeric=range(2, 6))
+    header, *lines = terminal.table(*summary.overview(results), numeric=range(2, 7))
     tones = (summary.verdict(result)[1] for result in results)
     painted = (terminal.paint(line, tone, color) for line, tone in zip(lines, tones, strict=True))
     return [terminal.paint(header, "plain", color, bold=True), *painted]

@@ -51,7 +51,11 @@ class Setup:
     def layers(self) -> dict[str, Layer]:
         """The plain products that will compute in integers."""
         layers, choices = self.draft.layers, self.draft.choices
-        return {n: x for n, x in layers.items() if x.is_product and choices[n].spec.is_integer}
+        return {
+            n: x
+            for n, x in layers.items()
+            if x.is_product and choices[n].spec.is_integer and not choices[n].spec.floating
+        }
 
     @cached_property
     def plan(self) -> Plan:
@@ -109,7 +113,12 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
     )
     sure = frozenset(name_of(node) for node, rescaling in readers_of if rescaling.per_token)
     helps = frozenset(name_of(node) for node, r in readers_of if r.per_token_gain > _TOKENS_HELP)
-    return replace(draft.rewritten(model, counts), per_token=sure, per_token_helps=helps - sure)
+    return replace(
+        draft.rewritten(model, counts),
+        per_token=sure,
+        per_token_helps=helps - sure,
+        rescalings={name_of(node): (r.scale, r.shift) for node, r in readers_of},
+    )
 
 
 def _inputs(group: ChannelGroup) -> list[ir.Value]:

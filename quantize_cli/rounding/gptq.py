@@ -5,6 +5,8 @@ w[k] + sum over j < k of U[j, k] * (w[j] - rounded w[j]) leaves the least error 
 The covariance is cut into diagonal blocks, which are rounded side by side.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from quantize_cli.numerics.tensors import Array
@@ -32,7 +34,7 @@ def round_with_feedback(matrix: Array, grid: WeightGrid, rows: Array, positions:
     carry = _carry_factors(inputs.reshape(groups, -1, blocks, size).transpose(0, 2, 3, 1))
     pairs = np.zeros(size, bool) if grid.pairs is None else grid.pairs[padded[:size]]
 
-    codes = np.empty(matrix.shape, np.int8 if grid.high.max() < 128 else np.int16)
+    codes = np.empty(matrix.shape, grid.code_type)
     for columns in column_chunks(matrix):
         weights = matrix[:, :, columns][:, padded]
         shape = (groups, blocks, size, weights.shape[2])
@@ -40,7 +42,7 @@ def round_with_feedback(matrix: Array, grid: WeightGrid, rows: Array, positions:
             x.reshape(shape) if grid.block else np.broadcast_to(x[:, None], shape)
             for x in grid.rows(padded, columns)
         )
-        rounded = _round_blocks(weights.reshape(shape), carry, scale, low, high, pairs)
+        rounded = _round_blocks(weights.reshape(shape), carry, scale, low, high, pairs, grid.snap)
         codes[:, order, columns] = rounded.reshape(weights.shape)[:, :depth]
     return codes
 
@@ -70,7 +72,13 @@ def _carry_factors(inputs: Array) -> Array:
 
 
 def _round_blocks(
-    weights: Array, carry: Array, scale: Array, low: Array, high: Array, pairs: Array
+    weights: Array,
+    carry: Array,
+    scale: Array,
+    low: Array,
+    high: Array,
+    pairs: Array,
+    snap: Callable[[Array], Array],
 ) -> Array:
     codes, errors = np.empty_like(weights), np.empty_like(weights)
     for start in range(0, len(pairs), _PANEL):
@@ -80,7 +88,7 @@ def _round_blocks(
             code = (carry[:, :, k : k + 1, start:k] @ errors[:, :, start:k])[:, :, 0]
             code += wanted[:, :, k - start]
             code /= scale[:, :, k]
-            np.rint(code, out=code)
+            snap(code)
             if pairs[k]:
                 np.minimum(code, PAIR_LIMIT - codes[:, :, k - 1], out=code)
                 np.maximum(code, -PAIR_LIMIT - codes[:, :, k - 1], out=code)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.calibrate.rows import RowSample
 from quantize_cli.graph.store import stash
-from quantize_cli.numerics.affine import fake_quantize
+from quantize_cli.numerics.affine import FLOATS, fake_quantize
 from quantize_cli.numerics.packing import BYTE_ZERO, packed_blocks, packed_rows
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.numerics.tokens import TokenScale, fit_token_scale
@@ -33,6 +33,8 @@ class Rounder:
     layers: Mapping[str, Layer]
     threads: int
     rows: RowSample | None
+    first_ranges: Ranges
+    """Layers are rounded for these, so that no result depends on what a search tried before it."""
     done: dict[tuple[str, PrecisionSpec], RoundedLayer] = field(default_factory=dict)
 
     @cached_property
@@ -42,13 +44,17 @@ class Rounder:
     def round_all(self, choices: Choices, ranges: Ranges) -> dict[str, RoundedLayer]:
         keys = [(name, c.spec) for name, c in choices.items() if not c.spec.is_float]
         same = {key: self._same_as(*key, choices) for key in keys}
-        missing = [key for key in dict.fromkeys(same.values()) if not self._is_done(*key, ranges)]
+        missing = [key for key in dict.fromkeys(same.values()) if key not in self.done]
         work = ordered_map(
-            lambda key: self.round(self.layers[key[0]], key[1], ranges), missing, self.threads
+            lambda key: self.round(self.layers[key[0]], key[1], self.first_ranges),
+            missing,
+            self.threads,
         )
         outcomes = track(work, "rounding", len(missing)) if len(missing) > 1 else work
         self.done |= zip(missing, list(outcomes), strict=True)
-        return tie_tables(self.layers, choices, {key[0]: self.done[same[key]] for key in keys})
+        return tie_tables(
+            self.layers, choices, {key[0]: self._fitting(*same[key], ranges) for key in keys}
+        )
 
     def _same_as(
         self, name: str, spec: PrecisionSpec, choices: Choices
@@ -57,18 +63,18 @@ class Rounder:
         twin = self.layers[name].follows
         return twin if twin and choices[twin].spec == spec else name, spec
 
-    def _is_done(self, name: str, precision: PrecisionSpec, ranges: Ranges) -> bool:
-        done = self.done.get((name, precision))
-        if done is None:
-            return False
-        least = _least_scale(self.layers[name], precision, ranges)
-        return bool(np.all(done.weights[0].scale >= 0.99 * np.ravel(least)))
+    def _fitting(self, name: str, precision: PrecisionSpec, ranges: Ranges) -> RoundedLayer:
+        """Rounded anew in the rare case that narrower ranges would make the bias overflow."""
+        done, layer = self.done[name, precision], self.layers[name]
+        least = np.ravel(_least_scale(layer, precision, ranges))
+        fits = np.all(done.weights[0].scale >= 0.99 * least)
+        return done if fits else self.round(layer, precision, ranges)
 
     def round(
         self, layer: Layer, precision: PrecisionSpec, ranges: Ranges, rows: Array | None = None
     ) -> RoundedLayer:
         form = weight_format(layer, precision, ranges.format)
-        if rows is None and self.rows is not None:
+        if rows is None and self.rows is not None and precision.weight_bits <= 8:
             rows = self.rows.of(layer)
         per_token = precision.input_scales == "per-token"
         token_scale = _token_scale(layer, rows, ranges) if per_token else None
@@ -137,6 +143,12 @@ def _stored(
     if form.packed and form.bits == 8:
         blocks = packed_blocks(codes[0].view(np.uint8) ^ BYTE_ZERO, form.block, 8)
         return RoundedWeight(stash(blocks), grid.scale[0].T.copy(), 0, form.block, None, 8)
+    if form.floating:
+        codes = codes.astype(FLOATS[form.bits])
+    if form.block and form.symmetric:
+        return RoundedWeight(
+            stash(ir.Tensor(_whole(codes[0], form), ir.DataType.INT4)), grid.scale[0], 0, form.block
+        )
     if form.block:
         zero_point = -grid.low[0].astype(np.int8)
         unsigned = codes[0] + np.repeat(zero_point, form.block, axis=0)[: codes.shape[1]]
@@ -146,12 +158,16 @@ def _stored(
             return RoundedWeight(
                 stash(blocks), grid.scale[0].T.copy(), 0, form.block, zeros, form.bits
             )
-        packed = stash(ir.Tensor(unsigned.view(np.uint8), ir.DataType.UINT4))
+        packed = stash(ir.Tensor(_whole(unsigned, form).view(np.uint8), ir.DataType.UINT4))
         return RoundedWeight(packed, grid.scale[0], 0, form.block, zero_point.view(np.uint8))
     scale = np.asarray(grid.scale.flat[0]) if form.per_tensor else grid.scale.ravel()
     if as_matmul:
         return RoundedWeight(stash(codes[0]), scale, 1)
     return RoundedWeight(stash(weight.from_matrix(codes)), scale, weight.axis)
+
+
+def _whole(codes: Array, form: WeightFormat) -> Array:
+    return np.pad(codes, ((0, -len(codes) % form.block * form.whole_blocks), (0, 0)))
 
 
 def _corrected_bias(layer: Layer, rounding: Rounding) -> Array | None:

@@ -15,15 +15,20 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize_cli.errors import InputError, ToolError
+from quantize_cli.graph.rounded import with_float16_rounding
 from quantize_cli.graph.store import as_file
 from quantize_cli.numerics.tensors import Feed, TensorSpec
+from quantize_cli.runtime.qnn import QNN, require_qnn, use_qnn
 from quantize_cli.support.parallel import MOST_WORKERS
 
 CPU = "CPUExecutionProvider"
+_NEED_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 
-Optimize = Literal["all", "fused", "exact", "none"]
+Optimize = Literal["all", "fused", "exact", "rounded", "device", "none"]
 """With "exact", Q/DQ is computed as written, in float, and never in an integer kernel.
-"fused" picks the kernels that "all" does, but spends no time on laying out their weights."""
+"fused" picks the kernels that "all" does, but spends no time on laying out their weights.
+"rounded" is "exact", and also rounds after each float16 node. It needs a model in memory.
+"device" runs on the machine's plugin, and leaves no node to the CPU."""
 
 
 class RunError(ToolError):
@@ -36,18 +41,26 @@ class Machine:
 
     provider: str = CPU
     threads: int = 1
+    device: str | None = None
+    """A plugin's provider. It runs only a finished model, and the CPU all else."""
 
     @classmethod
     def choose(cls, provider: str = "cpu", threads: int | None = None) -> Machine:
         available = ort.get_available_providers()
         wanted = provider.lower().removesuffix("executionprovider") + "executionprovider"
         found = [name for name in available if name.lower() == wanted]
+        cores = threads or _usable_cores()
+        if wanted == QNN.lower():
+            require_qnn()
+            return cls(CPU, cores, QNN)
         if not found:
             raise InputError(
                 f"--provider {provider}: this onnxruntime has only {', '.join(available)}. "
                 "Choose one of those, or install a build that has it, such as onnxruntime-gpu."
             )
-        return cls(found[0], threads or _usable_cores())
+        if found[0] in _NEED_CUDA:  # Finds the libraries that pip or torch installed.
+            ort.preload_dlls()
+        return cls(found[0], cores)
 
 
 def _usable_cores() -> int:
@@ -68,15 +81,16 @@ class Session:
         save_optimized: tuple[Path, Path] | None = None,
     ) -> None:
         options = _session_options(machine, optimize, save_optimized)
+        if optimize == "rounded" and not isinstance(model, Path):
+            model = with_float16_rounding(model)
+        providers = use_qnn(options) if optimize == "device" else [machine.provider]
         file = model if isinstance(model, Path) else as_file(ir.to_proto(model))
         path = str(file if isinstance(file, Path) else file.path)
         try:
-            self._session = ort.InferenceSession(
-                path, options, [machine.provider], enable_fallback=False
-            )
+            self._session = ort.InferenceSession(path, options, providers, enable_fallback=False)
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise RunError(_reason(error).replace(path, "the model")) from error
-        if machine.provider not in self._session.get_providers():
+        if providers and machine.provider not in self._session.get_providers():
             raise InputError(
                 f"--provider {machine.provider} is installed but did not start. "
                 "Check its driver and libraries, or leave the option out to use the CPU."
@@ -116,7 +130,7 @@ def _session_options(
     if optimize == "fused":
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.add_session_config_entry("session.disable_prepacking", "1")
-    if optimize == "exact":
+    if optimize in ("exact", "rounded"):
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     if save_optimized is not None:
         options.optimized_model_filepath = str(save_optimized[0])

@@ -1,12 +1,13 @@
 """The quantized model for any choice of precisions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.emit import emit
+from quantize_cli.emit.half import compute_in_float16
 from quantize_cli.plan.costs import CostModel
 from quantize_cli.plan.draft import Draft
 from quantize_cli.plan.placement import place
@@ -19,6 +20,8 @@ class Candidate:
     model: ir.Model
     plan: Plan
     rounded: Mapping[str, RoundedLayer]
+    kept_wide: Sequence[str] = ()
+    """The nodes of a float16 model whose values need float32."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,12 @@ class Candidates:
         choices = self.draft.paired(choices)
         plan = place(model, layers, choices, target, self.draft.excluded)
         rounded = self.rounder.round_all(choices, self.ranges)
-        return Candidate(emit(model, layers, plan, self.ranges, rounded), plan, rounded)
+        written = emit(model, layers, plan, self.ranges, rounded)
+        if not self.draft.format.half:
+            return Candidate(written, plan, rounded)
+        kept = self.draft.excluded | (layers.keys() - rounded.keys())
+        wide = compute_in_float16(written, rounded, kept, self.draft.unsafe_in_half)
+        return Candidate(written, plan, rounded, wide)
 
 
 @dataclass(frozen=True)
@@ -51,3 +59,5 @@ class Proposal:
     alone_db: Mapping[str, float] = field(default_factory=dict)
     """The model's SQNR with just that layer quantized, where a search measured it."""
     runs: int = 0
+    refitted: tuple[int, ...] = ()
+    """The stages in which rounding on quantized inputs was kept."""

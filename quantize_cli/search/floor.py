@@ -102,9 +102,9 @@ def _nearest_miss(
     sensitivity: Sensitivity, choices: Choices, steps: list[Step], budget: int
 ) -> list[Step]:
     """The goal is out of reach: keep every weight small, and take only steps that still help."""
-    steps = [
-        s._replace(precision="weights") if PRECISIONS[s.precision].is_float else s for s in steps
-    ]
+    fmt = sensitivity.candidates.draft.format
+    small = fmt.steps[0] if fmt.precision.floating else fmt.storage
+    steps = [s._replace(precision=small) if PRECISIONS[s.precision].is_float else s for s in steps]
     steps = [step for step in steps if step.precision != choices[step.layer].precision]
 
     def sqnr_db(some: Sequence[Step]) -> float:

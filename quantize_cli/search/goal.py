@@ -38,10 +38,12 @@ class Goal:
     scored: Trials
     """On the evaluation samples that the search may use."""
     reason: str
+    ample_db: float = math.inf
 
     def is_met(self, sensitivity: Sensitivity, choices: Choices) -> bool:
         closeness_db, percent = sensitivity.together(choices)
-        if closeness_db < self.least_db or (percent is not None and percent < self.least_percent):
+        agrees = percent is None or percent >= self.least_percent or closeness_db >= self.ample_db
+        if closeness_db < self.least_db or not agrees:
             return False
         if self.max_drop is None:
             return True
@@ -51,7 +53,8 @@ class Goal:
         return score is None or score.drop_percent <= _DROP_SHARE * self.max_drop
 
     def with_room(self) -> Self:
-        return replace(self, least_percent=100 - _ROOM_SHARE * (100 - self.least_percent))
+        least_percent = 100 - _ROOM_SHARE * (100 - self.least_percent)
+        return replace(self, least_percent=least_percent, ample_db=math.inf)
 
 
 def goal_of(
@@ -76,7 +79,13 @@ def goal_of(
         aims.append(f"a drop under {gates.max_drop:g}%")
     scored = replace(trials, reference=model, samples=samples.search, metric=samples.search_metric)
     max_drop = None if scored.metric is None else gates.max_drop
-    return Goal(least_db, least_percent, max_drop, scored, f"to reach {' and '.join(aims)}")
+    by_default = (
+        gates.min_agreement is None and not judge.sqnr_steers and judge.setup.loop != "user"
+    )
+    ample_db = judge.task.ample_db if judge.task and by_default else math.inf
+    return Goal(
+        least_db, least_percent, max_drop, scored, f"to reach {' and '.join(aims)}", ample_db
+    )
 
 
 def with_second_opinion(
@@ -89,6 +98,7 @@ def with_second_opinion(
     with contextlib.suppress(OutOfRuns):
         lost, allowed = 100 - (few.together(choices).percent or 0), 100 - goal.least_percent
         more = replace(few, trials=replace(every, samples=samples))
-        if allowed < lost < _NEAR_MISS * allowed and goal.is_met(more, choices):
+        is_near = allowed < lost < _NEAR_MISS * allowed
+        if is_near and few.together_db(choices) < goal.ample_db and goal.is_met(more, choices):
             return more
     return few

@@ -1,6 +1,6 @@
 """What `--effort max` adds: a choice of method by the output, and rounding on quantized inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.types import Choices, RoundedLayer
 from quantize_cli.rounding.least_squares import refitted
 from quantize_cli.search.candidates import Candidates, Proposal
+from quantize_cli.search.saved import Saved
 from quantize_cli.search.trials import Trials
 from quantize_cli.support.lazy import evenly
 from quantize_cli.support.progress import track
@@ -24,18 +25,22 @@ _ROWS = 4096  # More steady the fit, and cost time and disk.
 _REFINEMENT = "rounding on quantized inputs"
 
 
-def polished(proposal: Proposal, trials: Trials, count: int, choose_method: bool) -> Proposal:
+def polished(
+    proposal: Proposal, trials: Trials, count: int, choose_method: bool, saved: Saved | None = None
+) -> Proposal:
     """A quarter of `count` samples judge each change, which is fitted to the others."""
     samples, candidates = evenly(trials.samples, count), proposal.candidates
     if len(samples) < 4:
         return proposal
     trials = replace(trials, samples=samples[::4])
-    if choose_method:
+    if choose_method and saved:
+        candidates = replace(candidates, ranges=replace(candidates.ranges, method=saved.method))
+    elif choose_method:
         candidates = _with_best_method(candidates, proposal.choices, trials)
     others = [sample for index, sample in enumerate(samples) if index % 4]
     run = trials.driver.tapping(trials.reference, others, "reading inputs", 1, trials.optimize)
-    _refit_in_stages(candidates, proposal.choices, run, trials)
-    return replace(proposal, candidates=candidates)
+    kept = _refit_in_stages(candidates, proposal.choices, run, trials, saved)
+    return replace(proposal, candidates=candidates, refitted=tuple(kept))
 
 
 def _with_best_method(candidates: Candidates, choices: Choices, trials: Trials) -> Candidates:
@@ -45,7 +50,9 @@ def _with_best_method(candidates: Candidates, choices: Choices, trials: Trials) 
     )
 
 
-def _refit_in_stages(candidates: Candidates, choices: Choices, run: Pass, trials: Trials) -> None:
+def _refit_in_stages(
+    candidates: Candidates, choices: Choices, run: Pass, trials: Trials, saved: Saved | None
+) -> Iterator[int]:
     """From the first layers to the last, since each stage changes the inputs of the next.
 
     A stage is kept only if the model gets better on `trials`, whose samples are not `run`'s.
@@ -59,14 +66,19 @@ def _refit_in_stages(candidates: Candidates, choices: Choices, run: Pass, trials
         and not (layer.weight.shared or layer.follows or name in candidates.rounder.mirrors)
     ]
     model = candidates.build(choices).model
-    best = trials.closeness_db(model)
-    for stage in track(np.array_split(names, min(_STAGES, len(names)) or 1), "refitting"):
+    best = 0 if saved else trials.closeness_db(model)
+    stages = np.array_split(names, min(_STAGES, len(names)) or 1)
+    for number, stage in enumerate(track(stages, "refitting")):
+        if saved and number not in saved.refitted:
+            continue
         before = dict(done)
         for name, rounded in _refit(candidates, choices, model, [layers[n] for n in stage], run):
             done[name, choices[name].spec] = rounded
         rival = candidates.build(choices).model
-        if (sqnr_db := trials.closeness_db(rival)) > best:
+        sqnr_db = best if saved else trials.closeness_db(rival)
+        if saved or sqnr_db > best:
             model, best = rival, sqnr_db
+            yield number
         else:
             done.update(before)
 

@@ -2,9 +2,13 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
 
 from quantize_cli.calibrate.collect import collect
+from quantize_cli.calibrate.half import unsafe_in_float16
 from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.calibrate.rows import RowSample
 from quantize_cli.calibrate.statistics import Statistics
@@ -18,6 +22,7 @@ from quantize_cli.plan.types import Choice
 from quantize_cli.recipe.options import PruneOptions
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.rounding.rounder import Rounder
+from quantize_cli.runtime.session import Machine
 from quantize_cli.search.candidates import Candidates, Proposal
 from quantize_cli.verify.stand_in import costs_on
 
@@ -25,15 +30,28 @@ _PRUNING_IN_KEY = ("keep_first", "keep_order", "layers", "score", "tokens")
 """Stored statistics hold the key, so its parts and their order must stay."""
 
 
-def calibrated(
+@dataclass(frozen=True)
+class Observed:
+    """What calibration saw. Every variant of a model works from one of these."""
+
+    statistics: Mapping[str, Statistics]
+    seen: Mapping[str, Statistics | None]
+    """Of each layer's input."""
+    rows: RowSample | None
+    calls: int
+    notes: Sequence[str]
+
+
+def observed(
     draft: Draft, source_sha256: str, samples: Samples, recipe: Recipe, driver: Driver
-) -> Proposal:
-    plan, options, strategy = draft.widest_plan(), recipe.ranges, recipe.strategy
+) -> Observed:
+    plan, options = draft.widest_plan(), recipe.ranges
     layers = [x for x in draft.layers.values() if not draft.choices[x.name].spec.is_float]
     statistics: Mapping[str, Statistics] = {}
     rows, notes, calls = None, list[str](), 1
     if samples.calibration and layers:
-        tensors, most = wanted_tensors(draft, plan, layers), recipe.effort.rounding_rows
+        tensors = wanted_tensors(draft, plan, layers)
+        most = recipe.effort.rounding_rows * (draft.format.precision.weight_bits <= 8)
         run = driver.tapping(
             draft.model, samples.calibration, "calibrating", recipe.data.batch_size
         )
@@ -45,11 +63,23 @@ def calibrated(
         statistics, notes = reuse_or_collect(options.stats, key, *ids, tensors, fresh)
         if rows is not None:
             fresh()  # Rounding needs rows of the tensors, which no statistics file holds.
-    how = options.method, options.percentile, draft.format, draft.overrides, draft.fixed_scales()
-    ranges, costs = Ranges(statistics, plan.shared, *how), costs_on(driver.machine)
+    return Observed(statistics, seen_by_layers(draft, statistics, plan), rows, calls, notes)
 
-    seen = seen_by_layers(draft, ranges)
-    work = {n: work_of(x, seen[n], calls) for n, x in draft.layers.items()}
+
+def before_rescaling(found: Observed, rescaled: Draft) -> Observed:
+    """For a variant whose weights are not smoothed, and whose activations get no range."""
+    rows = found.rows and found.rows.undoing(rescaled.rescalings)
+    return replace(found, statistics={}, rows=rows, notes=())
+
+
+def proposed(
+    draft: Draft, found: Observed, samples: Samples, recipe: Recipe, machine: Machine
+) -> Proposal:
+    options, strategy = recipe.ranges, recipe.strategy
+    how = options.method, options.percentile, draft.format, draft.overrides, draft.fixed_scales()
+    ranges, costs = Ranges(found.statistics, draft.widest_plan().shared, *how), costs_on(machine)
+    seen = {name: found.seen.get(name) for name in draft.layers}
+    work = {n: work_of(x, seen[n], found.calls) for n, x in draft.layers.items()}
     for layer in draft.layers.values():
         if layer.follows:  # Each has seen the rows of both.
             work[layer.follows], work[layer.name] = max(work[layer.follows], work[layer.name]), 0
@@ -59,13 +89,21 @@ def calibrated(
         f"No sample reached {len(unreached)} of the layers, so they have 8-bit weights only and "
         "their accuracy is unchecked. Add samples that take the other branches."
     )
+    stored = Choice(draft.format.storage, "no sample reached it", pinned=True)
+    rounder = Rounder(draft.layers, machine.threads, found.rows, ranges)
     return Proposal(
-        Candidates(draft, ranges, Rounder(draft.layers, driver.machine.threads, rows), work, costs),
-        choices | dict.fromkeys(unreached, Choice("weights", "no sample reached it", pinned=True)),
-        notes=(*draft.notes, *notes),
+        Candidates(draft, ranges, rounder, work, costs),
+        choices | dict.fromkeys(unreached, stored),
+        notes=(*draft.notes, *found.notes),
         warnings=samples.warnings,
         doubts=(warning,) if unreached else (),
     )
+
+
+def unsafe_tensors(model: ir.Model, samples: Samples, driver: Driver) -> frozenset[str]:
+    """With no real samples, made-up ones still show what the weights alone make too large."""
+    some = samples.calibration or samples.check
+    return unsafe_in_float16(model, driver.tapping(model, some, "looking for overflow"))
 
 
 def _model_key(draft: Draft, source_sha256: str, pruning: PruneOptions) -> str:

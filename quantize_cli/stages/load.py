@@ -1,7 +1,7 @@
 """Reading the model and its samples, and finding how it is run and how it is judged."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -49,12 +49,15 @@ class Workload(NamedTuple):
 
 
 def load_model(
-    model: Path | onnx.ModelProto, every_file: bool = False, unwanted: Collection[Path] = ()
+    model: Path | onnx.ModelProto,
+    every_file: bool = False,
+    unwanted: Collection[Path] = (),
+    files: Mapping[str, Path] | None = None,
 ) -> Source:
     """The other arguments are those of `read_folder`."""
     read = partial(read_model, admit=check_versions)
     if isinstance(model, Path) and os.path.isdir(model):
-        return read_folder(model, read, every_file, unwanted)
+        return read_folder(model, read, every_file, unwanted, files)
     return read(model)
 
 

@@ -17,6 +17,7 @@ from quantize_cli.search.goal import goal_of, with_second_opinion
 from quantize_cli.search.per_token import with_more_per_token
 from quantize_cli.search.polish import polished
 from quantize_cli.search.ranking import proposed_overrides, ranked_layers
+from quantize_cli.search.saved import Saved, with_saved_choices
 from quantize_cli.search.sensitivity import Sensitivity, sensitivity_of
 from quantize_cli.search.trials import Trials
 from quantize_cli.search.tune import tuned
@@ -51,6 +52,14 @@ def searched(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recip
         )
         proposal = replace(proposal, choices=choices)
     return proposal
+
+
+def replayed(
+    proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe, saved: Saved
+) -> Proposal:
+    count, choose_method = recipe.effort.polish_samples, recipe.strategy.choose_method
+    proposal = polished(proposal, _trials(baseline, check), count, choose_method, saved)
+    return with_saved_choices(proposal, saved)
 
 
 def _held_to_floor(

@@ -1,6 +1,6 @@
 """Trying the written file, and putting together all that is known of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -35,9 +35,9 @@ def verified(
     _obey_rules(candidate.model, fmt)
     _ = check.judge  # First, since a generation loop follows the model that answers first.
     # The driver can fix the draws of a model in memory. The file itself is then run for its time.
-    model = candidate.model if draws_numbers(candidate.model) else file.path
+    model = candidate.model if draws_numbers(candidate.model) or fmt.half else file.path
     try:
-        answers = check.answers(model, check.arithmetic)
+        answers = check.answers(model, check.final_arithmetic)
         speeds = check.speeds(file.path, *([pruned.model] if pruned else []))
         pruning = check.pruning(pruned, candidate.model, speeds[1:]) if pruned else None
         result = replace(check.result(answers, file.size, speeds), pruning=pruning)
@@ -62,7 +62,7 @@ def verified(
         search_runs=proposal.runs,
         tensors=tuple(tensor_reports(proposal.candidates.ranges, candidate.plan)),
         refinements=refinement_counts(proposal.candidates.draft, candidate),
-        notes=(*proposal.notes, *result.notes),
+        notes=(*proposal.notes, *_float32_note(candidate), *result.notes),
         warnings=(
             *proposal.warnings,
             *(pruned.warnings if pruned else ()),
@@ -70,6 +70,12 @@ def verified(
             *result.warnings,
         ),
     )
+
+
+def _float32_note(candidate: Candidate) -> Iterator[str]:
+    if names := candidate.kept_wide:
+        listed = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+        yield f"Kept in float32, where float16 would overflow or vanish: {listed}."
 
 
 def part_reports(source: Source, sizes: Mapping[str, int]) -> tuple[PartReport, ...]:

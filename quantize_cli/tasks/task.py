@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -94,6 +95,8 @@ class Task(ABC, Generic[Item]):
     """The agreement in percent that keeps about 99% of the labelled score."""
     search_share: ClassVar[float] = 0.7
     """Of the allowed disagreement, what a search may use: other samples come out a little worse."""
+    ample_db: ClassVar[float] = math.inf
+    """A closeness at which a search stops short of the default floor, as the rest is chance."""
     enough: ClassVar[int] = 30
     """With fewer units, a run warns that it cannot decide."""
     counted: ClassVar[bool] = True

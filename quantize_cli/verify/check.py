@@ -1,8 +1,7 @@
 """Accuracy, task score and speed of a model against the float one."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +59,8 @@ class Check:
     gates: Gates
     suggests: bool = False
     """Whether to name the likely task, where the user named none and none was evident."""
+    memory: dict[str, Judge] = field(default_factory=dict)
+    """The variants of one model share it, so that the float model is run once."""
 
     def make_judge(
         self, reference: Sequence[Feed], samples: Sequence[Feed], metric: Metric | None
@@ -70,9 +71,11 @@ class Check:
     def likely_flags(self) -> str:
         return " or ".join(likely_flags(self.setup, self.judge.reference[0], self.samples.check[0]))
 
-    @cached_property
+    @property
     def judge(self) -> Judge:
-        return self._judge_on(self.samples.check, self.samples.metric)
+        if "judge" not in self.memory:
+            self.memory["judge"] = self._judge_on(self.samples.check, self.samples.metric)
+        return self.memory["judge"]
 
     def _judge_on(self, samples: Sequence[Feed], metric: Metric | None) -> Judge:
         how = reference_arithmetic(self.source.model)
@@ -96,6 +99,11 @@ class Check:
     def arithmetic(self) -> Optimize:
         return arithmetic_for(self.format, self.driver.machine)
 
+    @property
+    def final_arithmetic(self) -> Optimize:
+        """For a finished model. A device is too slow, or too strict, for the search's trials."""
+        return "device" if self.driver.machine.device else self.arithmetic
+
     def answers(self, model: ir.Model | Path, optimize: Optimize = "all") -> Sequence[Feed]:
         return kept(self.driver.answers(model, self.samples.check, optimize, "checking"))
 
@@ -108,7 +116,7 @@ class Check:
         more = evenly(samples.calibration, max(_ENOUGH_SAMPLES - len(samples.check), 0))
         if not (more and samples.held_out and result.outputs) or result.pruning:
             return result
-        if not self.judge.sqnr_steers:
+        if not self.judge.sqnr_steers or self.driver.machine.device:
             return result
         judge = self._judge_on([*samples.check, *more], None)
         wider = judge.qualities(self.driver.answers(model, judge.samples, self.arithmetic))

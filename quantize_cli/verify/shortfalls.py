@@ -78,6 +78,8 @@ def _speed(result: Result, recipe: Recipe) -> Iterator[str]:
     if integer and precision.static_bits == 8 and not recipe.strategy.tune:
         cause += " --tune keeps integers only where they win."
     cause = cause if any(layer.kernel for layer in result.layers) else ""
+    if recipe.format.half:
+        cause = " This CPU has few float16 kernels: the format is for a GPU."
     if speed.high < 1 and speed.speedup < 2 - _FASTER:
         yield f"The result is slower than float: {speed.speedup:.2f}x its speed.{cause}"
     elif not precision.stores_only:  # Whoever asks only for storage expects float's speed.
@@ -147,7 +149,11 @@ def _undecided(found: Agreement, task: Task[Any]) -> Iterator[str]:
 
 
 def _float_kernels(layers: Iterable[LayerReport], fmt: Format) -> Iterator[str]:
-    integer = [x for x in layers if PRECISIONS[x.precision].is_integer]
+    integer = [
+        x
+        for x in layers
+        if PRECISIONS[x.precision].is_integer and not PRECISIONS[x.precision].floating
+    ]
     if fmt.precision.static_bits > 8 and fmt.target.provider is None:
         yield f"On {fmt.target.name}, 16-bit activations compute in float: no faster."
     elif unfused := [x.name for x in integer if x.kernel and not x.integer_kernel]:

@@ -1,5 +1,7 @@
 """How far this machine can stand in for the target."""
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from quantize_cli.plan.costs import AVX2, UNMEASURED, CostModel
@@ -7,14 +9,19 @@ from quantize_cli.plan.targets import Format, Target
 from quantize_cli.runtime.processor import kernels_saturate, processor_kind
 from quantize_cli.runtime.session import CPU, Machine, Optimize
 
+ROUNDED = "Accuracy was checked with each float16 node's result rounded, as a GPU rounds it."
+
 
 def is_target(target: Target, machine: Machine) -> bool:
     """Whether a speed measured here is the target's."""
     if target.provider is not None:
         return machine.provider == target.provider
-    if machine.provider != CPU:
-        return target.is_portable
-    return processor_kind() in target.processors
+    return machine.provider == CPU and processor_kind() in target.processors
+
+
+def checking_machine(target: Target, machine: Machine) -> Machine:
+    """A file for the CPU is checked there, whichever provider calibrated it."""
+    return machine if target.provider else replace(machine, provider=CPU)
 
 
 def costs_on(machine: Machine) -> CostModel:
@@ -25,7 +32,9 @@ def arithmetic_for(fmt: Format, machine: Machine) -> Optimize:
     """Real integer kernels wherever they give the target's numbers, and otherwise exact ones."""
     if machine.provider != CPU:
         return "all"
-    if fmt.target.provider is not None:
+    if fmt.half:
+        return "rounded"
+    if fmt.target.provider is not None or (fmt.target.signed and processor_kind() != "arm"):
         return "exact"
     overflows = kernels_saturate() and not fmt.target.pair_safe
     return "exact" if overflows and fmt.precision.multiplies_bytes else "all"
@@ -35,8 +44,13 @@ def stand_in_notes(fmt: Format, machine: Machine) -> list[str]:
     target, notes = fmt.target, []
     if not is_target(target, machine):
         notes.append(f"Speed was not measured: a time here says nothing of one on {target.name}.")
-    if arithmetic_for(fmt, machine) == "exact":
-        why = "this is not its runtime" if target.provider else "this CPU's kernels would saturate"
+    if machine.device:
+        notes.append(f"Accuracy was checked in {machine.device}, with no node left to the CPU.")
+    elif arithmetic_for(fmt, machine) == "rounded":
+        notes.append(ROUNDED)
+    elif arithmetic_for(fmt, machine) == "exact":
+        is_other = target.provider or target.signed
+        why = "this is not its runtime" if is_other else "this CPU's kernels would saturate"
         notes.append(f"Accuracy for {target.name} was checked in exact arithmetic, since {why}.")
     return notes
 

@@ -44,7 +44,8 @@ def _guard_output(writer: Writer, layer: ir.Node) -> None:
 def _is_absorbed(clamp: ir.Node) -> bool:
     after = sole_reader(clamp.outputs[0])
     quantized = after is not None and is_op(clamp, "Relu") and is_op(after, "QuantizeLinear")
-    return after is not None and quantized and not np.any(constant(input_at(after, 2)) or 0)
+    zero = constant(input_at(after, 2)) if after is not None and quantized else None
+    return zero is not None and bool(zero == np.iinfo(zero.dtype).min)
 
 
 def _reaches_quantize(value: ir.Value) -> bool:

@@ -25,6 +25,8 @@ class Generate(Task[Writing]):
     measure = "unchanged words"
     unit = "words"
     floor = 95.0
+    # A KL divergence of about 0.01. Free text still parts at near ties, at any size of model.
+    ample_db = 26.0
     enough = 200
     small_items = False
     reads_text = True

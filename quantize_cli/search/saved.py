@@ -1,0 +1,111 @@
+"""All that a search decided, as plain data from which the same model is made with no search."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from quantize_cli.calibrate.methods import METHODS
+from quantize_cli.errors import InputError
+from quantize_cli.plan.choose import possible
+from quantize_cli.plan.precisions import PRECISIONS
+from quantize_cli.plan.types import Choice
+from quantize_cli.recipe.values import suggestion
+from quantize_cli.search.candidates import Proposal
+
+VERSION = 1
+_FUSED = " with bias"
+_REDO = "Remove [choices] from the settings, to search again."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saved:
+    version: int = VERSION
+    method: str
+    roomy: bool
+    refitted: list[int]
+    """The stages of `--effort max` that were kept."""
+    layers: dict[str, str]
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+
+
+def saved_from(proposal: Proposal) -> Saved:
+    ranges = proposal.candidates.ranges
+    layers = {name: x.precision + _FUSED * x.fuse_bias for name, x in proposal.choices.items()}
+    return Saved(
+        method=ranges.method, roomy=ranges.roomy, refitted=list(proposal.refitted), layers=layers
+    )
+
+
+def read_saved(given: Any) -> Saved:
+    match given:
+        case {"version": int(version)} if version != VERSION:
+            raise InputError(
+                f"The saved choices have version {version}, and this release reads {VERSION}."
+            )
+        case {
+            "version": _,
+            "method": str(method),
+            "roomy": bool(roomy),
+            "refitted": [*stages],
+            "layers": {**layers},
+            **others,
+        } if method in METHODS and not others and all(isinstance(x, int) for x in stages):
+            for name, precision in layers.items():
+                if str(precision).removesuffix(_FUSED) not in PRECISIONS:
+                    raise InputError(
+                        f"The saved precision of {name!r} must be one of {', '.join(PRECISIONS)}."
+                    )
+            named = {str(name): str(precision) for name, precision in layers.items()}
+            return Saved(method=method, roomy=roomy, refitted=stages, layers=named)
+    raise InputError(
+        f"The saved choices are damaged, or were saved for other --variants than these. {_REDO}"
+    )
+
+
+def check_layers(saved: Saved, layers: Mapping[str, object]) -> None:
+    if gone := [name for name in saved.layers if name not in layers]:
+        more = f" and {len(gone) - 1} more" * (len(gone) > 1)
+        raise InputError(
+            f"the saved choices name the layer {gone[0]!r}{more}, which this model does not have."
+            f"{suggestion(gone[0], layers)} {_REDO}"
+        )
+
+
+def with_saved_choices(proposal: Proposal, saved: Saved) -> Proposal:
+    """What the user has fixed since, by exclusion or overrides, stays as it is."""
+    candidates, choices = proposal.candidates, dict(proposal.choices)
+    draft, fmt = candidates.draft, candidates.draft.format
+    for name, written in saved.layers.items():
+        precision, own = written.removesuffix(_FUSED), choices[name]
+        found = Choice(precision, fuse_bias=written.endswith(_FUSED))
+        if own.pinned or (own.precision, own.fuse_bias) == (precision, found.fuse_bias):
+            continue
+        offered = draft.choices[name].precision, own.precision, fmt.storage, *fmt.steps
+        fuses = (
+            found.spec.multiplies_bytes
+            and found.spec.static_bits
+            and draft.layers[name].kind == "dense"
+        )
+        fits = precision in offered and possible(draft.layers[name], precision, fmt.target)
+        if not fits or (found.fuse_bias and not (fuses and fmt.target.provider is None)):
+            raise InputError(
+                f"{name!r} was saved as {written}, which these options do not write. {_REDO}"
+            )
+        raised = found.spec.rank > own.spec.rank
+        choices[name] = replace(found, reason="as saved" if raised else None, raised=raised)
+    new = [name for name in choices if name not in saved.layers]
+    warning = (
+        f"The saved choices leave out {len(new)} of the layers, such as {next(iter(new), '')}."
+    )
+    return replace(
+        proposal,
+        candidates=replace(candidates, ranges=replace(candidates.ranges, roomy=saved.roomy)),
+        choices=choices,
+        notes=(*proposal.notes, "The saved choices were used, so no search was made."),
+        warnings=(*proposal.warnings, *[warning] * bool(new)),
+    )

@@ -1,0 +1,105 @@
+"""Each target's files on its real runtime, against the figure that the tool printed."""
+
+import numpy as np
+import onnx
+import pytest
+
+from benchmarks import elsewhere
+from benchmarks.elsewhere import RUNTIMES
+from quantize_cli.errors import InputError
+from quantize_cli.plan.precisions import PRECISIONS
+from quantize_cli.plan.targets import TARGETS
+from tests.harness import outputs_of, run, sqnr_db
+from tests.models.networks import between_convs, language_model, net, residual_cnn
+
+HALVES = [{"activations": "float16"} | x for x in ({}, {"weights": "int8"}, {"weights": "int4"})]
+FORMATS = [
+    (target, options)
+    for target in RUNTIMES
+    for options in (
+        *(dict([PRECISIONS[name].option]) for name in TARGETS[target].formats),
+        *HALVES * ("float16" in TARGETS[target].formats),
+    )
+]
+
+
+def needs(target):
+    if not RUNTIMES[target].is_installed:
+        pytest.skip(f"The {target} runtime is not installed. .ci/runtimes installs it.")
+
+
+def there(target, case, folder, **options):
+    """The SQNR on the runtime and as printed, both over the samples that the tool checked."""
+    needs(target)
+    checked = case[1][-4:]
+    done = run((case[0], case[1][:-4]), target=target, eval_data=checked, **options)
+    onnx.save(done.model, folder / "m.onnx")
+    found = RUNTIMES[target].run(folder / "m.onnx", checked)
+    exact = outputs_of(done.source, checked)
+    measured = sqnr_db(*([y[0] for y in answers] for answers in (exact, found)))
+    return measured, done.result.outputs[0].pooled_sqnr_db
+
+
+@pytest.mark.parametrize(("target", "options"), FORMATS, ids=str)
+def test_each_format_of_a_transformer_is_as_good_there_as_printed(target, options, tmp_path):
+    measured, printed = there(target, language_model(), tmp_path, **options)
+    assert measured > printed - (3 if target == "qnn" else 1) > 5
+
+
+@pytest.mark.parametrize("target", RUNTIMES)
+def test_a_convolutional_network_is_as_good_there_as_printed(target, tmp_path):
+    measured, printed = there(target, residual_cnn(), tmp_path)
+    assert measured > printed - (3 if target == "qnn" else 1) > 17
+
+
+@pytest.mark.parametrize("options", [{"activations": "float8"}, {"weights": "float8"}])
+def test_float8_is_what_onnxs_reference_computes(options, tmp_path):
+    measured, printed = there("tensorrt", residual_cnn(), tmp_path, **options)
+    assert measured == pytest.approx(printed, abs=0.3)
+    assert 20 < printed < 45
+
+
+@pytest.mark.parametrize("width", [96, 100, 33])
+@pytest.mark.parametrize("target", ["openvino", "tensorrt"])
+def test_int4_with_a_partial_block_loads(target, width, tmp_path):
+    n = net()
+    case = n.done(n.dense(n.input("x", (1, 8, width)), width, 64), (1, 8, 64))
+    measured, printed = there(target, case, tmp_path, weights="int4", min_sqnr=1)
+    assert measured == pytest.approx(printed, abs=1)
+    assert 15 < printed < 30
+
+
+def test_arm_runs_every_convolution_on_signed_integers(tmp_path):
+    needs("arm")
+    done = run(residual_cnn(), target="arm", effort="fast")
+    onnx.save(done.model, tmp_path / "m.onnx")
+    elsewhere.arm(tmp_path / "m.onnx", done.samples[:1], tmp_path / "kernels.onnx")
+    graph = onnx.load(tmp_path / "kernels.onnx").graph
+    kernels = [node for node in graph.node if "Conv" in node.op_type]
+    types = {x.name: x.data_type for x in graph.initializer}
+    assert len(kernels) == done.op_types.count("Conv")
+    assert {(x.op_type, types[x.input[2]]) for x in kernels} == {
+        ("QLinearConv", onnx.TensorProto.INT8)
+    }
+
+
+def linear_resize(n, x):
+    larger = n.op("Resize", x, "", np.array([1, 1, 2, 2], np.float32), mode="linear")
+    return n.op("MaxPool", larger, kernel_shape=[2, 2], strides=[2, 2])
+
+
+def instance_norm(n, x):
+    return n.op("InstanceNormalization", x, *np.linspace([0.5, -1], [2, 1], 32, dtype="f").T.copy())
+
+
+@pytest.mark.parametrize("middle", [linear_resize, instance_norm])
+def test_qnn_takes_the_operators_that_have_rules_of_their_own(middle, tmp_path):
+    measured, printed = there("qnn", between_convs(middle), tmp_path)
+    assert measured > printed - 3 > 17
+
+
+def test_the_qnn_provider_gives_the_simulators_own_figure(tmp_path):
+    measured, printed = there("qnn", residual_cnn(), tmp_path, provider="qnn")
+    assert measured == pytest.approx(printed, abs=0.01)
+    with pytest.raises(InputError, match="only files for --target qnn"):
+        run(residual_cnn(), provider="qnn")
