@@ -75,7 +75,9 @@ def web(model: Path, feeds: Sequence[Feed]) -> Outputs:
 def reference(model: Path, feeds: Sequence[Feed]) -> Outputs:
     from onnx.reference import ReferenceEvaluator
 
-    evaluator = ReferenceEvaluator(str(model))
+    from benchmarks.elsewhere.halves import WIDE_SUMS
+
+    evaluator = ReferenceEvaluator(str(model), new_ops=WIDE_SUMS)
     return [list(evaluator.run(None, feed)) for feed in feeds]
 
 

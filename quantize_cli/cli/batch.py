@@ -70,7 +70,7 @@ def _plan(
     models: Sequence[Path], settings: Mapping[str, Any], console: Console
 ) -> dict[Path, Path]:
     """The output of each model that is to be quantized, after every check that they all share."""
-    from quantize_cli.api import checked_recipe
+    from quantize_cli.api.jobs import checked_recipe
 
     options = checked_recipe({name: settings[name] for name in settings if name in READERS}).options
     models = _without_own_outputs(list(dict.fromkeys(models)), console)

@@ -75,8 +75,12 @@ class Floor:
             return met
 
         try:
-            if generates and self.strategy.size_first and not holds(steps):
-                return take(steps)
+            if generates:  # A count of changed words is noisy, and must not cost size by chance.
+                small = [step for step in steps if not PRECISIONS[step.precision].is_float]
+                if holds(small):
+                    steps = small
+                elif self.strategy.size_first:
+                    return take(steps)
             needed = fewest_steps(steps, holds, budget)
             if needed is None or all_float(take(needed)):
                 needed = _nearest_miss(sensitivity, choices, steps, budget)

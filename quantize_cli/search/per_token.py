@@ -1,6 +1,7 @@
 """Per-token scales on the layers where their worth was unclear, if one trial shows it."""
 
 from quantize_cli.plan.types import Choice, Choices
+from quantize_cli.search.goal import Goal
 from quantize_cli.search.sensitivity import Sensitivity
 
 _AMPLE_DB = 30.0
@@ -9,7 +10,9 @@ _DB_FOR_TIME = 18
 """Each 1% of extra time must buy a hundredth of this."""
 
 
-def with_more_per_token(sensitivity: Sensitivity, choices: Choices, generates: bool) -> Choices:
+def with_more_per_token(
+    sensitivity: Sensitivity, choices: Choices, goal: Goal, generates: bool
+) -> Choices:
     """A layer's own error does not show how much the model amplifies it; one trial does."""
     candidates = sensitivity.candidates
     draft, work = candidates.draft, candidates.work
@@ -25,5 +28,7 @@ def with_more_per_token(sensitivity: Sensitivity, choices: Choices, generates: b
     extra = sum(work[n] * candidates.costs.per_token_share(draft.layers[n]) for n in free)
     needed_db = max(1.0, _DB_FOR_TIME * extra / (sum(work.values()) + 1))
     before = sensitivity.together_db(choices)
+    if generates and not goal.is_met(sensitivity, choices):  # Any other cure costs more time.
+        return more if sensitivity.together_db(more) > before else choices
     gains = before < _AMPLE_DB and sensitivity.together_db(more) > before + needed_db
     return more if gains else choices

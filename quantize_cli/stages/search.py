@@ -67,14 +67,14 @@ def _held_to_floor(
 ) -> Proposal:
     trials, effort = _trials(baseline, check), recipe.effort
     sensitivity = sensitivity_of(proposal, trials, effort, budget, check.task is not None)
+    unpruned = check.source.model if baseline.pruned else None
+    goal = goal_of(recipe.gates, sensitivity, check.samples, unpruned)
     # A task says how much accuracy is enough, and pruning that speed comes first.
     generates = recipe.strategy.generates
     if baseline.pruned is None and (sensitivity.trials.judge.sqnr_steers or generates):
         with contextlib.suppress(OutOfRuns):
-            finer = with_more_per_token(sensitivity, proposal.choices, generates)
+            finer = with_more_per_token(sensitivity, proposal.choices, goal, generates)
             proposal = replace(proposal, choices=finer)
-    unpruned = check.source.model if baseline.pruned else None
-    goal = goal_of(recipe.gates, sensitivity, check.samples, unpruned)
     if not recipe.strategy.size_first:
         sensitivity = with_second_opinion(sensitivity, trials, goal, proposal.choices)
     return Floor(goal, effort.trials, recipe.strategy).hold(sensitivity, proposal)

@@ -25,6 +25,7 @@ ARRAYS = {
     "tiny": np.float32(1e-7),
     "m4": np.ones((4, 4), INT4),
     "blocks": np.ones((2, 4), np.float32),
+    "twice": np.float32([1, 1, 2, 2]),
 }
 
 
@@ -57,11 +58,12 @@ def broken(target, body, signature=IMAGES, **arrays):
 RESIDUAL = f"{conv(bias='bd')} r = Relu(c) {pair('r', 'rd')} t = Add(rd, xd) {pair('t', 'y')}"
 SYMMETRIC_RESIDUAL = f"{conv('z8', bias='b')} t = Add(c, xd)  y = Relu(t)"
 IN_BLOCKS = "md = DequantizeLinear<axis = 0, block_size = 2>(m4, blocks)  y = MatMul(x, md)"
+PARTIAL = "[dq] md = DequantizeLinear<axis = 0, block_size = 3>(m4, blocks)  y = MatMul(x, md)"
 LOUD = f"{conv(weight='loud')} {pair('c', 'y')}"
 SIGNED = f"{conv('z8')} {pair('c', 'y', 'z8')}"
 
 CLEAN = [
-    *((target, RESIDUAL, IMAGES) for target in ("cpu", "vnni", "arm", "openvino", "qnn")),
+    *((target, RESIDUAL, IMAGES) for target in ("cpu", "vnni", "web", "openvino", "qnn")),
     ("vnni", LOUD, IMAGES),
     ("arm", SIGNED, IMAGES),
     ("tensorrt", SYMMETRIC_RESIDUAL, IMAGES),
@@ -161,6 +163,38 @@ BROKEN = [
     ),
     ("fixed-scales", "qnn", unit("Sigmoid(xd)", "z16"), IMAGES, ["op"]),
     ("fixed-scales", "qnn", unit("Tanh(xd)", "z16", out_scale="tanh"), IMAGES, ["op"]),
+    ("activation-type", "arm", RESIDUAL, IMAGES, ["xd_q", "rd_q", "y_q"]),
+    ("types", "web", unit("Exp(xd)", "z16"), IMAGES, ["xd_q", "y_q"]),
+    *(("whole-blocks", target, PARTIAL, MATRICES, ["dq"]) for target in ("openvino", "tensorrt")),
+    (
+        "narrow-constants",
+        "tensorrt",
+        "[cast] f = Cast<to = 1>(m)  md = Mul(f, each)  y = MatMul(x, md)",
+        MATRICES,
+        ["cast"],
+    ),
+    (
+        "narrow-constants",
+        "tensorrt",
+        "[op] rows = Gather(m, x)  y = DequantizeLinear(rows, s)",
+        "(int64[4] x) => (float[4, 4] y)",
+        ["op"],
+    ),
+    ("matmul-activations", "qnn", unit("MatMul(xd, xd)", "z16"), MATRICES, ["op"]),
+    (
+        "same-scales",
+        "qnn",
+        unit('Resize<mode = "linear">(xd, , twice)', out_scale="tanh"),
+        "(float[1, 4, 8, 8] x) => (float[1, 4, 16, 16] y)",
+        ["op"],
+    ),
+    (
+        "bias-type",
+        "qnn",
+        pair("b", "bd", "z16") + unit("LayerNormalization(xd, bd, bd)", "z16"),
+        MATRICES,
+        ["op"],
+    ),
 ]
 
 
@@ -185,7 +219,7 @@ def test_every_rule_has_a_graph_that_breaks_it():
         assert any(case[0] == name and case[1] in targets for case in BROKEN), rule
 
 
-@pytest.mark.parametrize("target", ["cpu", "vnni", "arm", "openvino", "tensorrt", "qnn"])
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_float_model_is_not_rule_clean(target):
     model = build(IMAGES, "y = Conv(x, w)", w=floats(4, 4, 1, 1))
     assert violations(model, target)[0] == "nothing is quantized"

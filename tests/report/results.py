@@ -10,6 +10,7 @@ from quantize_cli.result import (
     LayerReport,
     LayerSensitivity,
     OutputQuality,
+    PartReport,
     Pruning,
     Result,
     Size,
@@ -95,6 +96,15 @@ def judged_result():
     return result(
         agreement=found, task=score, search_runs=24, unmet=("faster",), quantized_share=0.99
     )
+
+
+def folder_result():
+    """One of a generation loop's variants."""
+    plain = judged_result()
+    phases = {"prompt": plain.speed, "each token": plain.speed}
+    parts = [PartReport(x, f"onnx/{x}_q4.onnx", Size(4000, 800)) for x in ("encoder", "decoder")]
+    speed = dataclasses.replace(plain.speed, phases=phases)
+    return dataclasses.replace(plain, model="t5", speed=speed, parts=tuple(parts), variant="q4")
 
 
 def failure():

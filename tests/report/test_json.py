@@ -12,6 +12,7 @@ from tests.report.results import (
     AWKWARD,
     awkward_result,
     failure,
+    folder_result,
     full_result,
     judged_result,
     layer,
@@ -53,9 +54,12 @@ def test_every_key_of_the_stored_report_is_still_written_with_its_type():
     assert leaves(STORED) <= leaves(current)
 
 
-def test_every_key_of_the_stored_report_with_a_task_is_still_written():
-    stored = json.loads((ROOT / "tests/formats/report-with-task.json").read_text())
-    validate(current := parsed(judged_result()))
+@pytest.mark.parametrize(
+    ("name", "made"), [("with-task", judged_result), ("of-folder", folder_result)]
+)
+def test_every_key_of_the_other_stored_reports_is_still_written(name, made):
+    stored = json.loads((ROOT / f"tests/formats/report-{name}.json").read_text())
+    validate(current := parsed(made()))
     assert leaves(stored) <= leaves(current)
 
 

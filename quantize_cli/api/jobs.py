@@ -1,0 +1,66 @@
+"""From a caller's arguments to the `Job` that the pipeline runs."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+
+from quantize_cli.data.sample import DataSource
+from quantize_cli.errors import InputError
+from quantize_cli.graph.load import Source
+from quantize_cli.pipeline import Job
+from quantize_cli.plan.targets import TARGETS
+from quantize_cli.recipe.files import files_read
+from quantize_cli.recipe.keywords import make_options
+from quantize_cli.recipe.options import Options
+from quantize_cli.recipe.resolve import Recipe, for_loop, loop_defaults, resolve
+from quantize_cli.runtime.session import Machine
+from quantize_cli.stages.load import load_model, workload_for
+from quantize_cli.stages.loops import loop_of
+
+
+def checked_recipe(given: Mapping[str, object]) -> Recipe:
+    """After every check that needs neither the model nor the data."""
+    recipe = resolve(make_options(given))
+    _machine(recipe.options)
+    return recipe
+
+
+def _machine(options: Options) -> Machine:
+    machine = Machine.choose(options.provider, options.threads)
+    if machine.device and TARGETS[options.target].provider != machine.device:
+        raise InputError(
+            f"--provider {options.provider} runs only files for --target qnn. Add that."
+        )
+    return machine
+
+
+def job_for(
+    model: Path | onnx.ModelProto,
+    data: DataSource | None,
+    eval_data: DataSource | None,
+    given: Mapping[str, object],
+    compares: bool = False,
+) -> Job:
+    recipe = checked_recipe(given)
+    read = files_read({"data": data, "eval_data": eval_data, "labels": given.get("labels")})
+    unwanted = [*(use.path for use in read), *recipe.options.stats]
+    source = load_model(model, recipe.task.driver is not None, unwanted)
+    recipe = recipe_for(source, given)
+    if compares:
+        reading = dataclasses.replace(recipe.data, compares=True, scores_search=False)
+        recipe = dataclasses.replace(recipe, data=reading)
+    samples, driver, setup, task = workload_for(
+        source, data, eval_data, recipe, _machine(recipe.options)
+    )
+    return Job(source, samples, recipe, driver, setup, task)
+
+
+def recipe_for(source: Source, given: Mapping[str, object]) -> Recipe:
+    recipe = checked_recipe(given)
+    if recipe.task.driver is not None or not (loop := loop_of(source)):
+        return recipe
+    named = {name: value for name, value in given.items() if value is not None}
+    recipe = checked_recipe(loop_defaults(recipe.options, loop == "causal") | named)
+    return for_loop(recipe, loop == "causal")
