@@ -77,9 +77,9 @@ def first_choices(
         else _choose(layer, nodes[name], fmt, layers, all_small)
         for name, layer in layers.items()
     }
+    why = "it shares the 8 bits of an embedding table, at no cost in size"
     mirrors = table_mirrors(layers) if fmt.precision.blocks else ()
-    tied = Choice(fmt.eight_bits, "it shares the 8 bits of an embedding table, at no cost in size")
-    return choices | {name: tied for name in mirrors if choices[name].spec.blocks}
+    return choices | {n: Choice(fmt.eight_bits, why) for n in mirrors if choices[n].spec.blocks}
 
 
 def _choose(
