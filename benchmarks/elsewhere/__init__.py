@@ -5,6 +5,7 @@
 
 import functools
 import importlib.util
+import os
 import shutil
 import subprocess
 import tempfile
@@ -19,6 +20,14 @@ from benchmarks.workspace import ROOT, FeedFolder, write_feeds
 from quantize_cli.numerics.tensors import Array, Feed
 
 ARM = ROOT / ".venv/runtimes/arm"
+_NEOVERSE_N1 = """\
+Features\t: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm asimddp
+CPU implementer\t: 0x41
+CPU architecture: 8
+CPU variant\t: 0x3
+CPU part\t: 0xd0c
+CPU revision\t: 1
+"""
 Outputs = list[list[Array]]
 
 
@@ -53,12 +62,21 @@ def arm(model: Path, feeds: Sequence[Feed], optimized: Path | None = None) -> Ou
     """`optimized` gets the graph with the kernels that the runtime picked."""
     with tempfile.TemporaryDirectory() as name:
         write_feeds(folder := Path(name), feeds)
-        emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "neoverse-n1"]
+        emulator = ["qemu-aarch64", "-L", _arm_root(folder), "-cpu", "neoverse-n1"]
         script = [ARM / "bin/python3.11", Path(__file__).with_name("on_arm.py")]
         settings = {"PYTHONPATH": str(ARM / "packages"), "ORT_DISABLE_TELEMETRY": "1"}
         command = [*emulator, *script, model, folder, optimized or ""]
         subprocess.run(command, env=settings | {"PATH": "/usr/bin"}, check=True)
         return [list(answer.values()) for answer in FeedFolder(folder)]
+
+
+def _arm_root(folder: Path) -> Path:
+    """The runtime reads /proc/cpuinfo as it loads, and crashes on that of an x86 processor."""
+    (root := folder / "root").joinpath("proc").mkdir(parents=True)
+    (root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+    cores = (f"processor\t: {number}\n{_NEOVERSE_N1}\n" for number in range(os.cpu_count() or 1))
+    (root / "proc/cpuinfo").write_text("".join(cores))
+    return root
 
 
 def openvino(model: Path, feeds: Sequence[Feed]) -> Outputs:

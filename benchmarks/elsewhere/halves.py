@@ -6,10 +6,10 @@ Every node's result is a real float16 array. numpy's own float16 products would 
 from typing import Any
 
 import numpy as np
+from onnx.reference.ops.op_conv import Conv
 from onnx.reference.ops.op_gemm import Gemm_7
 from onnx.reference.ops.op_layer_normalization import LayerNormalization
 from onnx.reference.ops.op_matmul import MatMul
-from onnx.reference.ops_optimized import Conv
 
 
 def _widened(name: str, operator: Any) -> type:

@@ -91,8 +91,12 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
     rows = RowSample(readers, _ROWS, len(run.feeds))
     extremes = profile(draft.model, channels, rows, run)
 
-    chosen = ordered_map(lambda g: _choose(g, setup, rows, extremes), groups, run.machine.threads)
-    rescalings = list(zip(groups, track(chosen, "smoothing", len(groups)), strict=True))
+    distinct = {_leaders(group, setup): group for group in reversed(groups)}
+    chosen = ordered_map(
+        lambda g: _choose(g, setup, rows, extremes), list(distinct.values()), run.machine.threads
+    )
+    found = dict(zip(distinct, track(chosen, "smoothing", len(distinct)), strict=True))
+    rescalings = [(group, found[_leaders(group, setup)]) for group in groups]
     builder = Builder(model)
     for group, (scale, *_) in rescalings:
         if scale is not None:
@@ -119,6 +123,12 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
         per_token_helps=helps - sure,
         rescalings={name_of(node): (r.scale, r.shift) for node, r in readers_of},
     )
+
+
+def _leaders(group: ChannelGroup, setup: Setup) -> frozenset[str]:
+    """The same for a group and its twin, which must be rescaled alike to keep one weight."""
+    readers = (setup.layers[name_of(node)] for node in group.readers)
+    return frozenset(layer.follows or layer.name for layer in readers)
 
 
 def _inputs(group: ChannelGroup) -> list[ir.Value]:

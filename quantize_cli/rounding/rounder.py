@@ -41,6 +41,11 @@ class Rounder:
     def mirrors(self) -> frozenset[str]:
         return table_mirrors(self.layers)
 
+    @cached_property
+    def twins(self) -> dict[str, str]:
+        leaders = {name: x.follows for name, x in self.layers.items() if x.follows}
+        return leaders | {leader: name for name, leader in leaders.items()}
+
     def round_all(self, choices: Choices, ranges: Ranges) -> dict[str, RoundedLayer]:
         keys = [(name, c.spec) for name, c in choices.items() if not c.spec.is_float]
         same = {key: self._same_as(*key, choices) for key in keys}
@@ -60,6 +65,10 @@ class Rounder:
         self, name: str, spec: PrecisionSpec, choices: Choices
     ) -> tuple[str, PrecisionSpec]:
         """A twin takes the other's integers, so that they are stored once."""
+        other = self.twins.get(name)
+        only_stores = spec.stores_only and not spec.floating
+        if other and only_stores and choices[other].spec.multiplies_bytes:
+            return other, choices[other].spec
         twin = self.layers[name].follows
         return twin if twin and choices[twin].spec == spec else name, spec
 

@@ -26,13 +26,13 @@ def tuned(
     names = [name for name, c in choices.items() if c.spec.is_integer and not c.pinned]
     regions = [run.tolist() for run in np.array_split(names, min(most_regions, len(names)) or 1)]
     everything, draft = range(len(regions)), candidates.draft
-    rival = Choice(draft.format.eight_bits, "--tune measured MatMulNBits as faster")
+    dense = {x for x in names if draft.format.own_operators and draft.layers[x].kind == "dense"}
 
     def in_float(which: frozenset[int]) -> Choices:
         layers = [name for index in which for name in regions[index]]
-        in_blocks = (x for x in layers if rival.spec.blocks and draft.layers[x].kind == "dense")
-        others = stored(choices, layers, "--tune measured float compute as faster")
-        return others | dict.fromkeys(in_blocks, rival)
+        why = "--tune measured MatMulNBits as faster"
+        in_blocks = {x: Choice(draft.format.eight_bits, why) for x in layers if x in dense}
+        return stored(choices, layers, "--tune measured float compute as faster") | in_blocks
 
     def loaded(which: frozenset[int]) -> Callable[[], object]:
         return driver.timed(candidates.build(in_float(which)).model, sample)

@@ -36,8 +36,8 @@ def test_tuning_keeps_integers_exactly_where_the_clock_says_they_win(monkeypatch
         integer = {node.name: node.inputs[1].producer().op_type != "Mul" for node in layers}
         return 1 + sum(integer[name] != wins[name] for name in wins)
 
-    clock = SimpleNamespace(load=lambda model: lambda _: pretend_time(model))
-    monkeypatch.setattr(search, "tuned", lambda *args: tune.tuned(*args[:-1], clock))
+    clock = SimpleNamespace(timed=lambda model, _: lambda: pretend_time(model))
+    monkeypatch.setattr(search, "tuned", lambda *args: tune.tuned(*args[:3], clock, args[4]))
     monkeypatch.setattr(tune, "time_interleaved", lambda runs, _: np.array([[r() for r in runs]]))
     done = run(case, tune=True, effort="fast")
     assert done.precisions == ["int8" if won else "weights" for won in wins.values()]
