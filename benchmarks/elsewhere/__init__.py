@@ -28,6 +28,7 @@ CPU variant\t: 0x3
 CPU part\t: 0xd0c
 CPU revision\t: 1
 """
+_FIRST_EVALUATED = 19  # onnx's evaluator has no older DequantizeLinear.
 Outputs = list[list[Array]]
 
 
@@ -91,11 +92,15 @@ def web(model: Path, feeds: Sequence[Feed]) -> Outputs:
 
 
 def reference(model: Path, feeds: Sequence[Feed]) -> Outputs:
+    import onnx
     from onnx.reference import ReferenceEvaluator
 
     from benchmarks.elsewhere.halves import WIDE_SUMS
 
-    evaluator = ReferenceEvaluator(str(model), new_ops=WIDE_SUMS)
+    loaded = onnx.load(model)
+    if next(x.version for x in loaded.opset_import if not x.domain) < _FIRST_EVALUATED:
+        loaded = onnx.version_converter.convert_version(loaded, _FIRST_EVALUATED)
+    evaluator = ReferenceEvaluator(loaded, new_ops=WIDE_SUMS)
     return [list(evaluator.run(None, feed)) for feed in feeds]
 
 

@@ -209,6 +209,17 @@ def biases_outside_int32(subject: Subject) -> Offenders:
             yield node
 
 
+def unfit_layer_norms(subject: Subject) -> Offenders:
+    for node in subject.of_type("LayerNormalization"):
+        gain = made_by(input_at(node, 1), DQ)
+        if input_at(node, 2) is None or (gain and code_type(gain).bitwidth > 8):
+            yield node
+
+
+def spelled_out_gelus(subject: Subject) -> Offenders:
+    return subject.of_type("Erf")
+
+
 def per_channel_matmuls(subject: Subject) -> Offenders:
     for node, layer in subject.layers.items():
         if node.op_type == "MatMul" and layer.granularity not in (None, "per tensor"):

@@ -47,7 +47,9 @@ def _norm_constant(writer: Writer, node: ir.Node, index: int, bits: int) -> ir.V
     """The gain, or the bias: in int32, at the input's scale times the gain's."""
     values = constant_operand(node, index)
     sources = [operand(node, place).producer() for place in range(index)]
-    if index == 1 or not all(is_op(x, "DequantizeLinear") for x in sources):
+    if index == 1:
+        return writer.quantized_constant(values, NORMS[node.op_type] or bits)
+    if not all(is_op(x, "DequantizeLinear") for x in sources):
         return writer.quantized_constant(values, bits)
     input_scale, gain_scale = (constant_operand(x, 1) for x in sources if x is not None)
     return writer.integer_bias(values, float(input_scale), gain_scale)

@@ -12,7 +12,7 @@ from quantize_cli.graph.edit import input_at, is_op
 from quantize_cli.graph.rewrite import operand
 from quantize_cli.numerics.tokens import TokenScale
 from quantize_cli.plan.layers import Layer
-from quantize_cli.plan.types import RoundedLayer
+from quantize_cli.plan.types import RoundedLayer, RoundedWeight
 
 
 def write_layers(
@@ -128,14 +128,14 @@ def _write_table(
                 node.outputs[0], lambda y: writer.op("Mul", y, tie.factors)
             )
         return
-    column = weight.scale.reshape(-1, *[1] * (len(weight.codes.shape) - 1))
-    scales = None if weight.block or is_half else writer.op("Gather", column, node.inputs[1])
+    ids = operand(node, 1)
+    scales = None if weight.block or is_half else _row_scales(writer, weight, ids, tie is not None)
 
     def dequantize(codes: ir.Value) -> ir.Value:
         if is_half:
             return writer.to_float(codes)
         rows = (
-            rows_of_blocks(writer, codes, operand(node, 1), weight)
+            rows_of_blocks(writer, codes, ids, weight)
             if scales is None
             else writer.op("Mul", writer.to_float(codes), scales)
         )
@@ -146,3 +146,9 @@ def _write_table(
     gathered.type = ir.TensorType(weight.codes.dtype)
     if weight.block:
         gathered.shape = None
+
+
+def _row_scales(writer: Writer, weight: RoundedWeight, ids: ir.Value, is_tied: bool) -> ir.Value:
+    if is_tied:  # In the layer's own shape, so that they too are stored once.
+        return writer.op("Unsqueeze", writer.op("Gather", weight.scale, ids), np.array([-1]))
+    return writer.op("Gather", weight.scale.reshape(-1, *[1] * (len(weight.codes.shape) - 1)), ids)

@@ -93,7 +93,7 @@ CLAMPS = ("Relu", "Clip")
 AMPLIFIERS: Mapping[str, int] = {"Log": 0, "Exp": 0, "Reciprocal": 0, "Div": 1}
 """For each, the input at which one step of error can become a huge one."""
 
-NORMS = ("LayerNormalization", "InstanceNormalization")
-"""Where every node is quantized, their gain is a weight and their bias an int32."""
+NORMS: Mapping[str, int | None] = {"LayerNormalization": 8, "InstanceNormalization": None}
+"""Where every node is quantized, their bias is an int32, and their gain may have fixed bits."""
 SAME_SCALE = ("Resize", "GatherElements")
 """There, these keep their input's scale too, in whatever mode."""

@@ -36,5 +36,6 @@ def use_qnn(options: ort.SessionOptions) -> list[str] | None:
 def _devices() -> list[Any]:
     import onnxruntime_qnn
 
-    ort.register_execution_provider_library(QNN, onnxruntime_qnn.get_library_path())
+    if all(device.ep_name != QNN for device in ort.get_ep_devices()):  # Or the caller has done it.
+        ort.register_execution_provider_library(QNN, onnxruntime_qnn.get_library_path())
     return [device for device in ort.get_ep_devices() if device.ep_name == QNN]

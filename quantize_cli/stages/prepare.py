@@ -12,6 +12,7 @@ from quantize_cli.errors import ToolError
 from quantize_cli.graph.accelerators import shapes_to_pin, soften_masks, with_shapes
 from quantize_cli.graph.draws import draws_numbers
 from quantize_cli.graph.fusion.attention import with_fused_attention
+from quantize_cli.graph.fusion.spelled_out import join_spelled_out
 from quantize_cli.graph.prepare import prepare
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.plan.targets import Format
@@ -101,6 +102,7 @@ def _folded(start: Baseline, fmt: Format) -> Baseline:
         model = prepare(start.model, fmt.opset, rewrite=rewrite)
         if fmt.target.units == "all":
             soften_masks(model)
+            join_spelled_out(model)
         if fmt.target.pair_safe and fake_quantized_weights(start.model):
             unsign_saturating_weights(model)
         agrees = witness.agrees(model)

@@ -10,6 +10,7 @@ from quantize_cli.runtime.processor import kernels_saturate, processor_kind
 from quantize_cli.runtime.session import CPU, Machine, Optimize
 
 ROUNDED = "Accuracy was checked with each float16 node's result rounded, as a GPU rounds it."
+_ARM_SUMS = " ARM processors also sum in float16, which can cost a further 10 dB or more."
 
 
 def is_target(target: Target, machine: Machine) -> bool:
@@ -34,10 +35,11 @@ def arithmetic_for(fmt: Format, machine: Machine) -> Optimize:
         return "all"
     if fmt.half:
         return "rounded"
-    if fmt.target.provider is not None or (fmt.target.signed and processor_kind() != "arm"):
+    if fmt.target.provider is not None:
         return "exact"
     overflows = kernels_saturate() and not fmt.target.pair_safe
-    return "exact" if overflows and fmt.precision.multiplies_bytes else "all"
+    differs = overflows or (fmt.target.signed and processor_kind() != "arm")
+    return "exact" if differs and fmt.precision.multiplies_bytes else "all"
 
 
 def stand_in_notes(fmt: Format, machine: Machine) -> list[str]:
@@ -47,7 +49,7 @@ def stand_in_notes(fmt: Format, machine: Machine) -> list[str]:
     if machine.device:
         notes.append(f"Accuracy was checked in {machine.device}, with no node left to the CPU.")
     elif arithmetic_for(fmt, machine) == "rounded":
-        notes.append(ROUNDED)
+        notes.append(ROUNDED + _ARM_SUMS * ("arm" in target.processors))
     elif arithmetic_for(fmt, machine) == "exact":
         is_other = target.provider or target.signed
         why = "this is not its runtime" if is_other else "this CPU's kernels would saturate"

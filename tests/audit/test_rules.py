@@ -180,6 +180,14 @@ BROKEN = [
         "(int64[4] x) => (float[4, 4] y)",
         ["op"],
     ),
+    ("erf", "qnn", unit("Erf(xd)", "z16"), IMAGES, ["op"]),
+    *(
+        ("layer-norm", "qnn", pair("b", "bd", zero) + unit(norm, "z16"), MATRICES, ["op"])
+        for zero, norm in (
+            ("z16", "LayerNormalization(xd, bd, bd)"),
+            ("z", "LayerNormalization(xd, bd)"),
+        )
+    ),
     ("matmul-activations", "qnn", unit("MatMul(xd, xd)", "z16"), MATRICES, ["op"]),
     (
         "same-scales",

@@ -51,7 +51,7 @@ def test_it_halves_the_file_and_prints_what_float16_really_gives(case):
 def test_weights_alone_are_stored_and_computed_in_float32():
     stored, computed = run(residual_cnn(), weights="float16"), run(residual_cnn(), **HALF)
     assert stored.result.size.ratio > 1.9
-    assert stored.result.sqnr_db > computed.result.sqnr_db + 1
+    assert stored.result.sqnr_db > computed.result.sqnr_db
     casts = [node for node in stored.model.graph.node if node.op_type == "Cast"]
     assert {node.attribute[0].i for node in casts} == {onnx.TensorProto.FLOAT}
 

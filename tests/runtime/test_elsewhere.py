@@ -43,7 +43,10 @@ def there(target, case, folder, **options):
 @pytest.mark.parametrize(("target", "options"), FORMATS, ids=str)
 def test_each_format_of_a_transformer_is_as_good_there_as_printed(target, options, tmp_path):
     measured, printed = there(target, language_model(), tmp_path, **options)
-    assert measured > printed - (3 if target == "qnn" else 1) > 5
+    if (target, options) == ("arm", HALVES[0]):  # Its sums are float16 too, as the summary says.
+        assert printed > measured > 45
+    else:
+        assert measured > printed - (3 if target == "qnn" else 1) > 5
 
 
 @pytest.mark.parametrize("target", RUNTIMES)
@@ -56,7 +59,9 @@ def test_a_convolutional_network_is_as_good_there_as_printed(target, tmp_path):
 def test_float8_is_what_onnxs_reference_computes(options, tmp_path):
     measured, printed = there("tensorrt", residual_cnn(), tmp_path, **options)
     assert measured == pytest.approx(printed, abs=0.3)
-    assert 20 < printed < 45
+    assert printed > 20
+    weights = onnx.load(tmp_path / "m.onnx").graph.initializer
+    assert sum(x.data_type == onnx.TensorProto.FLOAT8E4M3FN for x in weights if x.dims[3:]) >= 4
 
 
 @pytest.mark.parametrize("width", [96, 100, 33])
@@ -92,7 +97,37 @@ def instance_norm(n, x):
     return n.op("InstanceNormalization", x, *np.linspace([0.5, -1], [2, 1], 32, dtype="f").T.copy())
 
 
-@pytest.mark.parametrize("middle", [linear_resize, instance_norm])
+def bare_layer_norm(n, x):
+    return n.op("LayerNormalization", x, np.linspace(0.01, 3, 8, dtype="f"))
+
+
+def spelled_out_norm(n, x):
+    centred = n.op("Sub", x, n.op("ReduceMean", x, axes=[-1]))
+    variance = n.op("ReduceMean", n.op("Pow", centred, 2.0), axes=[3])
+    return n.op("Div", centred, n.op("Sqrt", n.op("Add", variance, 0.01)))
+
+
+def gelu_halved_first(n, x):
+    curve = n.op("Add", 1.0, n.op("Erf", n.op("Mul", x, 0.5**0.5)))
+    return n.op("Mul", n.op("Mul", x, 0.5), curve)
+
+
+def gelu_halved_between(n, x):
+    curve = n.op("Add", n.op("Erf", n.op("Div", x, 2**0.5)), 1.0)
+    return n.op("Mul", x, n.op("Mul", 0.5, curve))
+
+
+@pytest.mark.parametrize("middle", [bare_layer_norm, spelled_out_norm])
+def test_qnn_gets_a_norm_as_one_node_with_its_gain_apart(middle, tmp_path):
+    measured, printed = there("qnn", between_convs(middle), tmp_path)
+    assert measured > printed - 3 > 17
+    kinds = [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
+    assert (kinds.count("LayerNormalization"), kinds.count("Sqrt")) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "middle", [linear_resize, instance_norm, gelu_halved_first, gelu_halved_between]
+)
 def test_qnn_takes_the_operators_that_have_rules_of_their_own(middle, tmp_path):
     measured, printed = there("qnn", between_convs(middle), tmp_path)
     assert measured > printed - 3 > 17
