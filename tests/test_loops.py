@@ -82,10 +82,12 @@ def test_a_merged_decoder_stores_each_weight_and_its_tied_table_once(weights, tm
 def test_the_search_raises_twins_together_and_holds_one_floor_over_both_files(tmp_path, texts):
     source = folders.encoder_decoder(tmp_path / "t5")
     plain = quantize_cli.quantize(source, texts, weights="int4", **QUICK)
+    floor = plain.sqnr_db + 6  # Words would be too few here to tell chance from a gain.
     held = quantize_cli.quantize(
-        source, texts, weights="int4", threads=1, min_agreement=92, output=tmp_path / "held"
+        source, texts, weights="int4", min_sqnr=floor, **QUICK, output=tmp_path / "held"
     )
-    assert plain.agreement.percent < 92 <= held.agreement.percent
+    assert held.status == "ok"
+    assert held.sqnr_db >= floor
     assert {x.name.split("/")[0] for x in held.layers if x.raised} == {x.name for x in held.parts}
     assert held.size.ratio > 2.5
 

@@ -53,6 +53,10 @@ class Writer(Builder):
             return self.op(
                 "Mul", self.op("Clip", self.op("Round", self.op("Div", x, step)), *ends), step
             )
+        if grid.floating:  # Given a zero point, onnxruntime drops a Relu before it.
+            kind = ir.DataType.from_numpy(np.dtype(FLOATS[bits])).value
+            codes = self.op("QuantizeLinear", x, step, output_dtype=kind)
+            return self.op("DequantizeLinear", codes, step)
         parameters = self.parameters(scale, zero_point, bits)
         return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *parameters), *parameters)
 

@@ -61,7 +61,14 @@ def test_float8_is_what_onnxs_reference_computes(options, tmp_path):
     assert measured == pytest.approx(printed, abs=0.3)
     assert printed > 20
     weights = onnx.load(tmp_path / "m.onnx").graph.initializer
-    assert sum(x.data_type == onnx.TensorProto.FLOAT8E4M3FN for x in weights if x.dims[3:]) >= 4
+    assert sum(x.data_type == onnx.TensorProto.FLOAT8E4M3FN for x in weights if x.dims[3:]) == 5
+
+
+def test_float8_keeps_a_clip_and_a_relu_in_onnxruntime():
+    for middle in (lambda n, x: n.relu(x), lambda n, x: n.op("Clip", x, 0.0, 6.0)):
+        done = run(between_convs(middle), target="tensorrt", activations="float8", effort="fast")
+        assert done.precisions == ["float8"] * 2
+        assert done.result.sqnr_db > 22
 
 
 @pytest.mark.parametrize("width", [96, 100, 33])
