@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from quantize_cli.emit.ort_cpu.integer_lstm import write_integer_lstm
 from quantize_cli.emit.ort_cpu.matmul_integer import write_matmul_integer
 from quantize_cli.emit.ort_cpu.matmul_nbits import rows_of_blocks, write_matmul_nbits
 from quantize_cli.emit.writer import Writer
@@ -80,6 +81,7 @@ WRITERS: Mapping[str, Callable[[Writer, ir.Node, Layer, RoundedLayer], None]] = 
     "stored": _write_stored,
     "per-token": _write_per_token,
     "matmul-integer": write_matmul_integer,
+    "lstm": write_integer_lstm,
 }
 
 

@@ -30,7 +30,11 @@ def possible(layer: Layer, precision: str, target: Target) -> bool:
         return suits in ("any", layer.kind)
     if layer.op_type == "Gather" and layer.kind != "table":
         return False
-    plain = layer.kind != "other" or layer.op_type == "ConvTranspose" or target.units == "all"
+    plain = (
+        layer.kind not in ("lstm", "other")
+        or layer.op_type == "ConvTranspose"
+        or target.units == "all"
+    )
     return plain and layer.op_type in target.integer_layers
 
 
@@ -95,8 +99,7 @@ def _choose(
         if possible(layer, most_exact.precision, target):
             return most_exact
     if not possible(layer, wanted.name, target):
-        reason = f"no {wanted.name} kernel for this {layer.op_type} on {target.name}"
-        return Choice(fmt.storage, None if layer.kind == "table" else reason)
+        return _instead(layer, fmt)
     rounds_output = wanted.is_integer and layer.kind == "conv" and target.units == "between-layers"
     if rounds_output and (op := _amplifier(node)):
         return Choice(
@@ -105,6 +108,19 @@ def _choose(
     if rounds_output and gives_coordinates(node, layers):
         return Choice("weights", "its output becomes coordinates, which 8-bit steps would move")
     return Choice(wanted.name)
+
+
+def _instead(layer: Layer, fmt: Format) -> Choice:
+    """For a layer that cannot have the precision that was asked for."""
+    wanted, target = fmt.precision, fmt.target
+    reason = f"no {wanted.name} kernel for this {layer.op_type} on {target.name}"
+    own = (x for x in PRECISIONS.values() if x.needs_own_operators and x.multiplies_bytes)
+    kernel = next((x for x in own if possible(layer, x.name, target)), None)
+    if kernel and wanted.multiplies_bytes and target.provider is None:
+        if fmt.own_operators:
+            return Choice(kernel.name)
+        reason += ", except with --form ort"
+    return Choice(fmt.storage, None if layer.kind == "table" else reason)
 
 
 def _has_ordinary_values(tensor: ir.TensorProtocol) -> bool:

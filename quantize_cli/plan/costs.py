@@ -85,7 +85,8 @@ def per_token_values(inputs: float, outputs: float) -> float:
 
 
 AVX2 = CostModel(
-    extra_time={"int8": 0, "dynamic": 0, "int4": 0, "per-token": 0.1, "int8-blocks": 0.5},
+    extra_time=dict.fromkeys(("int8", "int8-lstm", "dynamic", "int4"), 0)
+    | {"per-token": 0.1, "int8-blocks": 0.5},
     elementwise=38,
     least_intensity=22,
     least_mixed_intensity=22,

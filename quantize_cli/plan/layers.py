@@ -8,14 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import attribute, input_at, is_op, name_of, sole_reader
-from quantize_cli.graph.rewrite import float_constant, nodes_of, operand
+from quantize_cli.graph.rewrite import constant_operand, float_constant, nodes_of, operand
 from quantize_cli.graph.store import fingerprint
 from quantize_cli.numerics.patches import Window
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.operators import WEIGHTED, Family, Weighted
 from quantize_cli.plan.twins import first_twin
 
-Kind: TypeAlias = Family | Literal["other"]
+Kind: TypeAlias = Family | Literal["lstm", "other"]
 """An operator's family if the node is its plain form, and otherwise "other"."""
 
 _LEAST_STORED = 1024
@@ -125,6 +125,7 @@ def layer_of(node: ir.Node) -> Layer | None:
     if not indices or all(x is None or x.const_value is not None for x in node.inputs):
         return None
     kind: Kind = row.family if row.plain and _is_plain(node, row, indices) else "other"
+    kind = "lstm" if _is_plain_lstm(node, indices) else kind
     weights = tuple(_weight(node, index, row, kind) for index in indices)
     data = next(x for x in node.inputs if x is not None and x.const_value is None)
     layer = Layer(
@@ -158,6 +159,14 @@ def _is_plain(node: ir.Node, row: Weighted, indices: list[int]) -> bool:
         return False
     factors = attribute(node, "alpha", 1), attribute(node, "beta", 1), attribute(node, "transA", 0)
     return factors == (1, 1, 0) and (row.family != "dense" or not _float_tensor(node.inputs[1], 3))
+
+
+def _is_plain_lstm(node: ir.Node, indices: list[int]) -> bool:
+    """Pair-safe weights are rounded in pairs of rows, which must not straddle two directions."""
+    if not is_op(node, "LSTM") or indices != [1, 2]:
+        return False
+    shapes = (constant_operand(node, index).shape for index in indices)
+    return all(shape[0] == 1 or shape[2] % 2 == 0 for shape in shapes)
 
 
 def _weight(node: ir.Node, index: int, row: Weighted, kind: Kind) -> Weight:

@@ -16,8 +16,8 @@ class PrecisionSpec:
     """The share of its int8 noise that a layer is assumed to keep, where that is not measured."""
     option: tuple[str, str] | None = None
     """The option and value that ask for it for the whole model."""
-    suits: Literal["any", "dense", "kernels"] = "any"
-    """Every weighted layer, dense ones only, or those with an integer kernel on the target."""
+    suits: Literal["any", "dense", "lstm", "kernels"] = "any"
+    """Every weighted layer, one kind only, or those with an integer kernel on the target."""
     input_scales: Literal["static", "per-token", "dynamic"] | None = None
     """How the layer's input is quantized. With None it stays in float."""
     input_bits: int = 8
@@ -69,6 +69,8 @@ _ROWS = (
                   input_scales="per-token"),
     PrecisionSpec("dynamic", "matmul-integer", option=("mode", "dynamic"), suits="dense",
                   input_scales="dynamic"),
+    PrecisionSpec("int8-lstm", "lstm", suits="lstm", input_scales="dynamic",
+                  needs_own_operators=True, label="integer LSTM"),
     PrecisionSpec("weights", "stored", rank=3, noise_left=0.1, option=("mode", "weights"),
                   label="float with 8-bit weights"),
     PrecisionSpec("int8-blocks", "blocks", rank=2, noise_left=0.15, suits="dense", blocks=True,
