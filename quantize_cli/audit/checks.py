@@ -212,7 +212,7 @@ def biases_outside_int32(subject: Subject) -> Offenders:
 def unfit_layer_norms(subject: Subject) -> Offenders:
     for node in subject.of_type("LayerNormalization"):
         gain = made_by(input_at(node, 1), DQ)
-        if input_at(node, 2) is None or (gain and code_type(gain).bitwidth > 8):
+        if input_at(node, 2) is None or (gain and code_type(gain) in (_T.UINT16, _T.INT16)):
             yield node
 
 

@@ -30,11 +30,7 @@ def possible(layer: Layer, precision: str, target: Target) -> bool:
         return suits in ("any", layer.kind)
     if layer.op_type == "Gather" and layer.kind != "table":
         return False
-    plain = (
-        layer.kind not in ("lstm", "other")
-        or layer.op_type == "ConvTranspose"
-        or target.units == "all"
-    )
+    plain = layer.kind != "other" or layer.op_type == "ConvTranspose" or target.units == "all"
     return plain and layer.op_type in target.integer_layers
 
 
