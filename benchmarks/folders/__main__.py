@@ -13,6 +13,7 @@ from benchmarks.folders import scores
 from benchmarks.hub_feeds import read_table, speech_files
 from benchmarks.meter import measure
 from benchmarks.workspace import QUANTIZE, ROOT, Record
+from quantize_cli.runtime.processor import kernels_saturate
 
 FOLDER = partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
 CALIBRATION_CLIPS, CALIBRATION_CHARACTERS, QUESTIONS = 40, 120_000, 200
@@ -100,8 +101,8 @@ def _dynamic(source: Path, work: Path) -> Path:
     (folder := work / "dynamic").mkdir(exist_ok=True)
     for file in _run_files(source):
         if not (output := folder / file.name).exists():
-            options = {"EnableSubgraph": True}
-            quantize_dynamic(file, output, ["MatMul", "Gather"], True, extra_options=options)
+            how = {"extra_options": {"EnableSubgraph": True}, "reduce_range": kernels_saturate()}
+            quantize_dynamic(file, output, ["MatMul", "Gather"], True, **how)
     return folder
 
 
