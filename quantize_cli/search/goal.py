@@ -41,7 +41,7 @@ class Goal:
     ample_db: float = math.inf
 
     def is_met(self, sensitivity: Sensitivity, choices: Choices) -> bool:
-        closeness_db, percent = sensitivity.together(choices)
+        closeness_db, percent = sensitivity.likely(choices)
         agrees = percent is None or percent >= self.least_percent or closeness_db >= self.ample_db
         if closeness_db < self.least_db or not agrees:
             return False

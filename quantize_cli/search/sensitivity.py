@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from quantize_cli.numerics.affine import decibels
@@ -25,6 +25,13 @@ _CALL_WORK = 2e6  # The multiplications that take as long as one call of a strea
 def noise_of(sqnr_db: float) -> float:
     """Noise power over signal power. The noise of separate layers roughly adds."""
     return float(10 ** (-sqnr_db / 10))
+
+
+def pooled_percent(one: Standing, trials: Collection[Standing]) -> float:
+    """Near ties flip in proportion to the size of the noise, at a rate that all trials measure."""
+    lost = sum(100 - (trial.percent or 0) for trial in trials)
+    sizes = sum(noise_of(trial.closeness_db / 2) for trial in trials)
+    return 100 - lost * noise_of(one.closeness_db / 2) / sizes
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,13 @@ class Sensitivity:
             agreement = "" if percent is None else f" and {percent:.2f}% agreement"
             log.debug("%.1f dB%s with %s", closeness_db, agreement, dict(Counter(key)))
         return self._known[key]
+
+    def likely(self, choices: Choices) -> Standing:
+        """With the luck taken out of a noisy count, which a search would otherwise select for."""
+        found, task = self.together(choices), self.trials.judge.task
+        if found.percent is None or task is None or not task.counts_by_chance:
+            return found
+        return found._replace(percent=pooled_percent(found, self._known.values()))
 
     def lifted(self, names: Iterable[str]) -> dict[str, Choice]:
         """These layers as exact as the target lets them be."""

@@ -93,6 +93,8 @@ class Task(ABC, Generic[Item]):
     """What the verdict rests on, in the plural."""
     floor: ClassVar[float]
     """The agreement in percent that keeps about 99% of the labelled score."""
+    counts_by_chance: ClassVar[bool] = False
+    """Whether so few events decide the agreement that a search must not trust a single count."""
     search_share: ClassVar[float] = 0.7
     """Of the allowed disagreement, what a search may use: other samples come out a little worse."""
     ample_db: ClassVar[float] = math.inf

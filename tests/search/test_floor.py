@@ -3,6 +3,8 @@ import pytest
 
 import quantize_cli
 from quantize_cli.search.mixed_precision import Step, fewest_steps
+from quantize_cli.search.sensitivity import pooled_percent
+from quantize_cli.tasks.judge import Standing
 from tests.harness import outputs_of, run
 from tests.models.networks import net, one_fragile_layer, residual_cnn
 from tests.models.traps import ROWS
@@ -108,3 +110,10 @@ def test_a_floor_that_is_out_of_reach_does_not_undo_the_other_layers(tmp_path):
     done = run(one_fragile_layer(), overrides=tmp_path / "o.toml")
     assert done.precisions == ["int8"] * 5
     assert any("under 20 dB" in warning for warning in done.result.warnings)
+
+
+def test_a_lucky_count_is_pulled_to_the_rate_that_all_trials_show():
+    unlucky, lucky, finer = Standing(20, 92), Standing(20, 100), Standing(40, 99.6)
+    trials = [unlucky, lucky, finer]
+    assert pooled_percent(unlucky, [unlucky]) == pytest.approx(92)
+    assert [pooled_percent(x, trials) for x in trials] == pytest.approx([96, 96, 99.6])

@@ -27,6 +27,7 @@ class Generate(Task[Writing]):
     floor = 95.0
     # A KL divergence of about 0.01. Free text still parts at near ties, at any size of model.
     ample_db = 26.0
+    counts_by_chance = True
     enough = 200
     small_items = False
     reads_text = True
