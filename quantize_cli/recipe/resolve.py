@@ -90,7 +90,7 @@ def resolve(options: Options) -> Recipe:
         format=fmt,
         effort=EFFORTS[options.effort],
         strategy=Strategy(
-            per_token=fastest
+            per_token=fmt.simulated_bits is None
             and precision.input_bits == 8
             and not precision.floating
             and "per-token" in target.steps,

@@ -60,10 +60,12 @@ def test_outlier_tokens_get_per_token_scales_in_an_integer_kernel():
     assert done.sqnr_db(focus=np.s_[:, 1:]) > 30
 
 
-def test_naming_a_method_keeps_scales_static_wherever_the_floor_allows():
-    assert run(outlier_tokens(), method="kl", min_sqnr=-10).precisions == ["int8"]
-    (layer,) = run(outlier_tokens(), method="kl").result.layers
-    assert (layer.precision, layer.raised) == ("per-token", True)
+def test_naming_a_method_gives_per_token_scales_too_in_plain_qdq():
+    done = run(outlier_tokens(), method="kl", min_sqnr=-10)
+    (layer,) = done.result.layers
+    assert (layer.precision, layer.raised) == ("per-token", False)
+    assert {"QuantizeLinear", "DequantizeLinear", "MatMul"} <= set(done.op_types)
+    assert done.result.sqnr_db > run(outlier_tokens()).result.sqnr_db - 1
 
 
 def test_padding_does_not_reach_a_range():
