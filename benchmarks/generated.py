@@ -1,4 +1,4 @@
-"""Residual stacks of any depth and width, for measuring how the tool scales."""
+"""Models with random weights: residual stacks of any depth and width, and an LSTM."""
 
 from pathlib import Path
 
@@ -42,9 +42,24 @@ def write_stack(path: Path, blocks: int, width: int) -> None:
     onnx.save(model, path)
 
 
+def write_lstm(path: Path, width: int) -> None:
+    random = np.random.default_rng(0)
+    weights = [
+        numpy_helper.from_array(random.normal(0, width**-0.5, (1, 4 * width, width)).astype("f"), x)
+        for x in "wr"
+    ]
+    node = helper.make_node("LSTM", ["x0", "w", "r"], ["y"], hidden_size=width)
+    x = helper.make_tensor_value_info("x0", TensorProto.FLOAT, [100, 1, width])
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, [100, 1, 1, width])
+    graph = helper.make_graph([node], "lstm", [x], [y], weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    onnx.save(model, path)
+
+
 def noise(data: Path, folder: Path, counts: tuple[int, int]) -> Feeds:
     model = onnx.load(folder / "model.onnx", load_external_data=False)
-    width = model.graph.input[0].type.tensor_type.shape.dim[-1].dim_value
+    sizes = zip(model.graph.input[0].type.tensor_type.shape.dim, (1, 8, 0), strict=True)
+    shape = [size.dim_value or usual for size, usual in sizes]
     random = np.random.default_rng(1)
-    feeds = [{"x0": x} for x in random.standard_normal((sum(counts), 1, 8, width), np.float32)]
+    feeds = [{"x0": x} for x in random.standard_normal((sum(counts), *shape), np.float32)]
     return Feeds(feeds[: counts[0]], feeds[counts[0] :])

@@ -18,6 +18,7 @@ COLUMNS = {
     "Score": "{score:.1f}",
     "Float score": "{float_score:.1f} {task}",
     "SQNR dB": "{sqnr_db:.1f}",
+    "Default's SQNR dB": "{default_db:.1f}",
     "Smaller": "{smaller:.2f}x",
     "Speed-up": "{speedup:.2f}x ±{spread:.2f}",
     "Times as fast as": "{ratios}",

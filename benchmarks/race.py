@@ -37,3 +37,12 @@ def keeps_score(row: Record, task: tasks.Task) -> bool:
         return False
     share = row["score"] / row["float_score"]
     return bool((1 / share if task is tasks.PERPLEXITY else share) >= KEPT)
+
+
+def against(space: Workspace, model: str, ours: Trial, other: Trial) -> Record:
+    """One of our files beside another of ours."""
+    feed = FeedFolder(prepare(space, model).folder / "calibration")[0]
+    row, base = ours.measure(space), other.measure(space)
+    runs = (partial(runtimes.load(x.output(space), "cpu", CORES), feed) for x in (other, ours))
+    timing = runtimes.interleave(next(runs), next(runs), 0 if space.quick else RACE_S)
+    return row | {"default_db": base["sqnr_db"], "ratios": f"{timing['speedup']:.3f}x the default"}

@@ -32,11 +32,11 @@ def from_data(space: Workspace, name: str) -> Path:
     return space.data / "models" / f"{name}.onnx"
 
 
-def from_generator(space: Workspace, name: str, blocks: int, width: int) -> Path:
+def from_generator(space: Workspace, name: str, write: Callable[[Path, bool], None]) -> Path:
     model = space.results / name / "model.onnx"
     if not model.exists():
         model.parent.mkdir(parents=True, exist_ok=True)
-        generated.write_stack(model, blocks // 50 if space.quick else blocks, width)
+        write(model, space.quick)
     return model
 
 
@@ -55,8 +55,13 @@ def _small(title: str, feeds: Callable[..., Feeds], task: tasks.Task = tasks.OUT
 
 
 def _stack(title: str, blocks: int, width: int) -> Subject:
-    source = partial(from_generator, blocks=blocks, width=width)
-    return Subject(title, generated.noise, (16, 8), source=source)
+    return _generated(
+        title, lambda path, quick: generated.write_stack(path, blocks // (1 + 49 * quick), width)
+    )
+
+
+def _generated(title: str, write: Callable[[Path, bool], None]) -> Subject:
+    return Subject(title, generated.noise, (16, 8), source=partial(from_generator, write=write))
 
 
 _photos, _stretched = hub_feeds.photographs, small_feeds.stretched
@@ -105,6 +110,7 @@ SUBJECTS = {
     "silero_vad": _small("Silero VAD", small_feeds.speech_chunks),
     "nodes-1000": _stack("1,000 nodes", 1000 // generated.NODES_PER_BLOCK, 32),
     "nodes-10000": _stack("10,000 nodes", 10000 // generated.NODES_PER_BLOCK, 32),
+    "lstm-512": _generated("LSTM of width 512", lambda path, _: generated.write_lstm(path, 512)),
     "large": _stack("2.5 GB of weights", 150, 2048),
 }
 

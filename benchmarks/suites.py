@@ -36,6 +36,7 @@ FAST_KL = Ours("--method kl --effort fast")
 FROM_SOUND = Ours(data="--data {files}", remark="from WAV files")
 PRUNED = Ours("--prune-tokens 0.7")
 UNMERGED = Ours("--prune-tokens 0.7 --no-prune-merge")
+FLOAT8 = Ours("--target tensorrt --activations float8")
 INT4 = Ours("--weights int4 --block-size 64")
 
 HEADLINE = ("resnet18", "minilm", "distilbert", "resnet50", "distilgpt2", "vit")
@@ -81,6 +82,11 @@ def _race(model: str) -> Probe:
     return Probe(model, ours.title, partial(race.head_to_head, ours=ours, peers=others), last=True)
 
 
+def _against_default(model: str, tool: Ours) -> Probe:
+    ours, other = (Trial(model, x, timed=False) for x in (tool, DEFAULT))
+    return Probe(model, ours.title, partial(race.against, ours=ours, other=other))
+
+
 def _from_photographs(tool: Ours, count: int) -> Trial:
     data = "--data {data}/photos --preprocess imagenet"
     tool = Ours(f"{tool.flags} --samples {count}".strip(), data, "from image files")
@@ -101,6 +107,16 @@ SUITES = {
             Trial(model, tool, count_kernels=True)
             for model in ("resnet18", "resnet50")
             for tool in (FAST_KL, ENTROPY)
+        ],
+    ),
+    "forms": Suite(
+        ("SQNR dB", "Default's SQNR dB", "Times as fast as"),
+        [
+            *(
+                _against_default(x, Ours("--method kl"))
+                for x in ("minilm", "distilbert", "distilgpt2")
+            ),
+            _against_default("lstm-512", Ours("--form ort")),
         ],
     ),
     "calibration": Suite(
@@ -124,6 +140,13 @@ SUITES = {
             Trial("minilm", Ours("--mode weights --weights int4")),
             Trial("resnet18", Ours("--mode weights", "", "no data"), evaluate=64),
             *(Trial(model, tool) for model in ("distilgpt2", "smollm2") for tool in (INT4, NBITS)),
+        ],
+    ),
+    "float8": Suite(
+        QUALITY,
+        [
+            Trial(model, FLOAT8, runtime="exact", timed=False)
+            for model in ("resnet50", "distilbert")
         ],
     ),
     "pruning": Suite(

@@ -9,8 +9,11 @@ from quantize_cli.numerics.affine import FLOAT8_DB, Grid
 from quantize_cli.numerics.masks import SOFT_MASK
 from quantize_cli.plan.overrides import Overrides
 from quantize_cli.plan.targets import Format
+from quantize_cli.plan.types import Joint
 
 _ROOM = 1.25  # Costs 1.9 dB of step size, and spares peaks a quarter above those seen.
+_JOINING_DB = 3
+"""A Concat's scale spares it one rounding, which makes up for this much at another reader."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Ranges:
     overrides: Overrides
     fixed_16_bit: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     """Scales and zero points that the target lays down, by tensor."""
+    joints: Mapping[str, Joint] = field(default_factory=dict)
     roomy: bool = False
     """Clip nothing, whatever the method, and leave room for values that calibration did not see."""
     _chosen: dict[tuple[str, int], Range] = field(default_factory=dict, init=False)
@@ -39,7 +43,7 @@ class Ranges:
     def of(self, tensor: str, bits: int) -> Range:
         key = self.owner(tensor), bits
         if key not in self._chosen:
-            self._chosen[key] = self._choose(key[0], self.grid(bits))
+            self._chosen[key] = self._joined(key[0], self._choose(key[0], self.grid(bits)), bits)
         return self._chosen[key]
 
     def parameters(self, tensor: str, bits: int) -> tuple[float, int]:
@@ -59,6 +63,17 @@ class Ranges:
         return self.grid(bits).fit(
             low, max(high, min(low, 0) + 1.01 * self.format.target.least_range)
         )
+
+    def _joined(self, tensor: str, own: Range, bits: int) -> Range:
+        """The range of the Concat that the tensor goes into, where that costs no accuracy."""
+        joint = self.joints.get(tensor)
+        if joint is None or own.method == "override":
+            return own
+        whole = self.of(joint.output, bits)
+        sqnr_db = range_sqnr(self.statistics[tensor], whole.low, whole.high, self.grid(bits))
+        clamps = joint.bounds[0] <= whole.low and whole.high <= joint.bounds[1]
+        harmless = joint.only_reader or sqnr_db >= own.sqnr_db - _JOINING_DB
+        return replace(whole, sqnr_db=sqnr_db) if clamps and harmless else own
 
     def _choose(self, tensor: str, grid: Grid) -> Range:
         group = self._group(tensor)

@@ -10,7 +10,7 @@ from quantize_cli.numerics.masks import CONSTANT_MASK
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.operators import CLAMPS, SAME_SCALE, UNKNOWN, UNWEIGHTED, Unweighted
 from quantize_cli.plan.targets import Target
-from quantize_cli.plan.types import Choices, Plan
+from quantize_cli.plan.types import Choices, Joint, Plan
 
 
 def place(
@@ -35,8 +35,9 @@ def place(
     for node in nodes:
         if node in bits:
             edges.add(node, bits[node])
+    clamped = frozenset(edges.clamped)
     return Plan(
-        choices, edges.reads, edges.writes, edges.shared, frozenset(edges.clamped), edges.own()
+        choices, edges.reads, edges.writes, edges.shared, clamped, edges.own(), edges.joints
     )
 
 
@@ -46,7 +47,8 @@ class _Edges:
         self.reads: dict[tuple[str, int], int] = {}
         self.writes: dict[str, int] = {}
         self.shared: dict[str, str] = {}
-        self.clamped: set[str] = set()
+        self.clamped: dict[str, tuple[float, float]] = {}
+        self.joints: dict[str, Joint] = {}
         self._ranged: dict[str, int] = {}
 
     def own(self) -> dict[str, int]:
@@ -73,6 +75,16 @@ class _Edges:
                     row_of(node).moves or (self.target.units == "all" and is_op(node, *SAME_SCALE))
                 ),
             )
+        if is_op(node, "Concat") and self.target.units == "between-layers":
+            self._join(node)
+
+    def _join(self, concat: ir.Node) -> None:
+        output = concat.outputs[0]
+        for _, value in data_inputs(concat) if output.name in self.writes else ():
+            if (owner := self.shared.get(name_of(value), name_of(value))) in self.writes:
+                alone = owner == value.name and sole_reader(value) is concat
+                bounds = self.clamped.get(owner, (-np.inf, np.inf))
+                self.joints.setdefault(owner, Joint(name_of(output), alone, bounds))
 
     def _inputs(self, node: ir.Node, layer: Layer | None) -> list[tuple[int, ir.Value]]:
         inputs = list(data_inputs(node))
@@ -91,16 +103,14 @@ class _Edges:
             source, clamp = node.inputs[0], sole_reader(value)
             if moves and source is not None and not is_constant(source):
                 self.shared[name_of(value)] = self.shared.get(name_of(source), name_of(source))
-            elif clamp is not None and self._absorbs(node, clamp):
+            elif clamp is not None and self._absorbs(node) and (bounds := clamp_bounds(clamp)):
                 value = clamp.outputs[0]
-                self.clamped.add(name_of(value))
+                self.clamped[name_of(value)] = bounds
             self.writes[name_of(value)] = bits
             self._ranged.setdefault(name_of(value), bits)
 
-    def _absorbs(self, node: ir.Node, clamp: ir.Node) -> bool:
-        return clamp_bounds(clamp) is not None and (
-            self.target.units != "all" or is_op(node, "Conv", "ConvTranspose", "Gemm")
-        )
+    def _absorbs(self, node: ir.Node) -> bool:
+        return self.target.units != "all" or is_op(node, "Conv", "ConvTranspose", "Gemm")
 
 
 def row_of(node: ir.Node) -> Unweighted:

@@ -41,6 +41,16 @@ def all_float(choices: Choices) -> bool:
 
 
 @dataclass(frozen=True)
+class Joint:
+    """A Concat that a tensor goes into. With the same scale on both, the kernel only copies."""
+
+    output: str
+    only_reader: bool
+    bounds: tuple[float, float]
+    """Those of a clamp whose work the tensor's own range must go on doing."""
+
+
+@dataclass(frozen=True)
 class Plan:
     choices: Choices
     reads: Mapping[tuple[str, int], int]
@@ -53,6 +63,7 @@ class Plan:
     """Outputs of a Relu or Clip that is part of the integer node before it."""
     calibrated: Mapping[str, int]
     """The bits of each tensor that needs a range of its own, in graph order."""
+    joints: Mapping[str, Joint]
 
 
 @dataclass(frozen=True)

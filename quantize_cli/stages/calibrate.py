@@ -77,7 +77,8 @@ def proposed(
 ) -> Proposal:
     options, strategy = recipe.ranges, recipe.strategy
     how = options.method, options.percentile, draft.format, draft.overrides, draft.fixed_scales()
-    ranges, costs = Ranges(found.statistics, draft.widest_plan().shared, *how), costs_on(machine)
+    plan = draft.widest_plan()
+    ranges, costs = Ranges(found.statistics, plan.shared, *how, plan.joints), costs_on(machine)
     seen = {name: found.seen.get(name) for name in draft.layers}
     work = {n: work_of(x, seen[n], found.calls) for n, x in draft.layers.items()}
     for layer in draft.layers.values():
