@@ -26,7 +26,8 @@ def with_more_per_token(
     free = [n for n in draft.layers if n in helped and not choices[n].pinned]
     more = {**choices, **dict.fromkeys(free, Choice("per-token"))}
     extra = sum(work[n] * candidates.costs.per_token_share(draft.layers[n]) for n in free)
-    needed_db = max(1.0, _DB_FOR_TIME * extra / (sum(work.values()) + 1))
+    # A loop's time goes into reading the weights for each token, and its errors are fed back.
+    needed_db = max(1.0, 0 if generates else _DB_FOR_TIME * extra / (sum(work.values()) + 1))
     before = sensitivity.together_db(choices)
     if generates and not goal.is_met(sensitivity, choices):  # Any other cure costs more time.
         return more if sensitivity.together_db(more) > before else choices
