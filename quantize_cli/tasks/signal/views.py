@@ -31,6 +31,7 @@ _HIDING_OFFSET = 10.0
 """A classifier's logits are centred if their mean is this many times their spread, or more."""
 _DWARFING, _FLOAT_NOISE = 100.0, 1e-6
 """A predicted number's mean over its spread. Then 20 dB is an error of ten times that spread."""
+_MOST_COORDINATES = 64  # Beside a detector's scores: a box, and keypoints or a mask's weights.
 _MOST_TARGETS = 8  # More columns are classes or features.
 FEATURES = re.compile("embed|hidden|feature|pool|state|present|past|cache", re.IGNORECASE)
 
@@ -202,7 +203,10 @@ def _small_channels(axis: int, totals: _Axis) -> Iterable[Channels]:
 
 
 def _score_channels(axis: int, totals: _Axis) -> Channels | None:
-    sparse = (totals.low >= 0) & (totals.high <= 1.001) & (totals.confident < totals.count / 4)
+    bounded = (totals.low >= 0) & (totals.high <= 1.001)
+    if np.count_nonzero(~bounded) > _MOST_COORDINATES and bounded.mean() < 1 / 2:
+        return None  # An embedding, a few of whose channels lie from 0 to 1 by chance.
+    sparse = bounded & (totals.confident < totals.count / 4)
     found = np.flatnonzero(sparse & (totals.confident > 0))
     enough = totals.confident[found].sum() >= 8
     return Channels(f"scores over {CONFIDENT}", axis, found) if enough else None

@@ -84,3 +84,11 @@ def test_integer_outputs_are_judged_by_agreement():
 def test_rows_that_go_missing_or_appear_count_as_noise():
     assert judged(np.ones((10, 4)), np.ones((11, 4))).sqnr_db == pytest.approx(10)
     assert judged(np.ones((10, 4)), np.ones((9, 4))).sqnr_db == pytest.approx(10)
+
+
+def test_a_channel_of_an_embedding_that_lies_from_0_to_1_is_no_score():
+    exact = noise(1, 500, 384)
+    exact[..., 7] = np.linspace(0.1, 0.55, 500)
+    quality = judged(exact, exact + 0.03 * noise(1, 500, 384))
+    assert quality.judged_on != "scores over 0.5"
+    assert quality.sqnr_db == pytest.approx(30.5, abs=0.3)
