@@ -216,6 +216,14 @@ def unfit_layer_norms(subject: Subject) -> Offenders:
             yield node
 
 
+def bare_factors(subject: Subject) -> Offenders:
+    for node in subject.of_type("Mul", "Div"):
+        codes = [dq.inputs[0] for x in node.inputs if (dq := made_by(x, DQ))]
+        scalar = any((tensor := tensor_of(x)) is not None and not len(tensor.shape) for x in codes)
+        if scalar and any((q := made_by(x, Q)) and made_by(q.inputs[0], "MatMul") for x in codes):
+            yield node
+
+
 def spelled_out_gelus(subject: Subject) -> Offenders:
     return subject.of_type("Erf")
 

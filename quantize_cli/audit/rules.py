@@ -68,6 +68,8 @@ RULES = {
         "the biases of Conv, Gemm and normalizations must be int32", "bias-type"),
     "layer-norm": Rule(checks.unfit_layer_norms,
         "a LayerNormalization needs an 8-bit gain, and a bias"),
+    "scalar-factors": Rule(checks.bare_factors,
+        "a constant that scales a MatMul's result needs an axis, or it may be dropped"),
     "erf": Rule(checks.spelled_out_gelus, "Erf is not supported, so GELU must be one node"),
     "matmul-weights": Rule(checks.per_channel_matmuls, "a MatMul's weight must have one scale"),
     "fixed-scales": Rule(checks.free_16_bit_scales,

@@ -73,7 +73,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("batch_size", "N", "Samples in each calibration run."),
         _many("input_shape", "NAME:SHAPE", "Fix an input's shape, as in images:1x3x224x224."),
         Flag("seed", "N", "Seed for the choice of samples."),
-        _many("eval_data", "PATH", "Check on these samples, and hold none out."),
+        _many("eval_data", "PATH", "Check on at most --samples of these, and hold none out."),
         Flag("labels", "PATH", "The right answers to --eval-data, for the task's score."),
         Flag("metric", "FILE.py:NAME", "A function that scores the outputs; higher is better."),
     ),

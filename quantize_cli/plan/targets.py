@@ -109,7 +109,7 @@ _ROWS = (
         name="qnn",
         rules=f"{_PLAIN_QDQ} static-shapes control-flow unsigned-8-or-16 range whole-units "
         "unit-type int32-bias matmul-weights matmul-activations fixed-scales same-scales "
-        "layer-norm erf",
+        "layer-norm erf scalar-factors",
         formats=("int8", "int16"),
         steps=("int16",),
         integer_layers=(*_WITH_TRANSPOSED, "Gather"),

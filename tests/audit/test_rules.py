@@ -180,6 +180,14 @@ BROKEN = [
         "(int64[4] x) => (float[4, 4] y)",
         ["op"],
     ),
+    (
+        "scalar-factors",
+        "qnn",
+        f"{pair('x', 'xd')} p = MatMul(xd, xd) {pair('p', 'pd')} k = DequantizeLinear(z, s, z) "
+        f"[op] t = Div(pd, k) {pair('t', 'y')}",
+        MATRICES,
+        ["op"],
+    ),
     ("erf", "qnn", unit("Erf(xd)", "z16"), IMAGES, ["op"]),
     *(
         ("layer-norm", "qnn", pair("b", "bd", zero) + unit(norm, "z16"), MATRICES, ["op"])

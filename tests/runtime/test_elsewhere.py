@@ -124,6 +124,12 @@ def gelu_halved_between(n, x):
     return n.op("Mul", x, n.op("Mul", 0.5, curve))
 
 
+def attention(n, x):
+    scores = n.op("Div", n.op("MatMul", x, n.op("Transpose", x, perm=[0, 1, 3, 2])), 32**0.5)
+    masked = n.op("Add", scores, n.op("ReduceMean", x, axes=[2]))
+    return n.op("MatMul", n.op("Softmax", masked, axis=-1), x)
+
+
 @pytest.mark.parametrize("middle", [bare_layer_norm, spelled_out_norm])
 def test_qnn_gets_a_norm_as_one_node_with_its_gain_apart(middle, tmp_path):
     measured, printed = there("qnn", between_convs(middle), tmp_path)
@@ -133,7 +139,7 @@ def test_qnn_gets_a_norm_as_one_node_with_its_gain_apart(middle, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "middle", [linear_resize, instance_norm, gelu_halved_first, gelu_halved_between]
+    "middle", [linear_resize, instance_norm, attention, gelu_halved_first, gelu_halved_between]
 )
 def test_qnn_takes_the_operators_that_have_rules_of_their_own(middle, tmp_path):
     measured, printed = there("qnn", between_convs(middle), tmp_path)

@@ -31,6 +31,8 @@ def join_spelled_out(model: ir.Model) -> None:
         _split_affine(build, norm)
     for root in nodes_of(model, "Sqrt"):
         _join_norm(build, root)
+    for scaling in nodes_of(model, "Mul", "Div"):
+        _give_scalars_an_axis(build, scaling)
     remove_unused(model)
 
 
@@ -78,6 +80,15 @@ def _split_affine(build: Builder, norm: ir.Node) -> None:
         follow_with(build, norm, "Add", bias)
     follow_with(build, norm, "Mul", gain)
     _become(norm, norm.op_type, operand(norm, 0), *_neutral(build.before(norm), values.shape))
+
+
+def _give_scalars_an_axis(build: Builder, node: ir.Node) -> None:
+    """QNN silently drops a factor with no axis between a MatMul and an Add, as in attention."""
+    for index in (0, 1):
+        values = constant(node.inputs[index])
+        is_scalar = values is not None and values.ndim == 0 and values.dtype == np.float32
+        if values is not None and is_scalar and rank(operand(node, 1 - index)):
+            node.replace_input_with(index, build.before(node).const(values.reshape(1)))
 
 
 def _neutral(build: Builder, shape: tuple[int, ...]) -> list[ir.Value]:
