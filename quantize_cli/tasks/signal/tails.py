@@ -29,8 +29,8 @@ class ChannelRule(NamedTuple):
     share: float
 
 
-VALUE_RULES = ChannelRule(1 / 36, 1 / 36, 1 / 64), ChannelRule(1 / 8, 1 / 2, 1 / 8)
-"""A few channels that are six times smaller than the rest, or many that are three times."""
+VALUE_RULES = ChannelRule(1 / 36, 1 / 36, 1 / 64), ChannelRule(1 / 8, 1 / 2, 1 / 32)
+"""A few channels that are six times smaller than the rest, or more that are three times."""
 FEATURE_RULES = (ChannelRule(1 / 36, 1 / 36, 1 / 8),)
 """Features are read through products, in which a few small channels do not count."""
 
