@@ -32,6 +32,8 @@ class Target:
     """If a weight's last block cannot be partial: the sizes of block to fall back on."""
     own_operators: bool = False
     """Whether `--form ort` is the default."""
+    rounds_inputs_with_vnni: bool = False
+    """Whether, with VNNI, its runtime quantizes the input of a weight-only dense layer unasked."""
     static_shapes: bool = False
     least_range: float = 0.0
     fixed_16_bit: Mapping[str, tuple[float, int]] = field(default_factory=dict)
@@ -82,6 +84,7 @@ _ROWS = (
         units="residuals",
         pair_safe=True,
         integer_bias=False,
+        rounds_inputs_with_vnni=True,
         provider="OpenVINOExecutionProvider",
     ),
     Target(

@@ -15,6 +15,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize_cli.errors import InputError, ToolError
+from quantize_cli.graph.blockwise import with_blockwise_inputs
 from quantize_cli.graph.rounded import with_float16_rounding
 from quantize_cli.graph.store import as_file
 from quantize_cli.numerics.tensors import Feed, TensorSpec
@@ -24,11 +25,14 @@ from quantize_cli.support.parallel import MOST_WORKERS
 CPU = "CPUExecutionProvider"
 _NEED_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 
-Optimize = Literal["all", "fused", "exact", "rounded", "device", "none"]
+Optimize = Literal["all", "fused", "exact", "rounded", "blockwise", "device", "none"]
 """With "exact", Q/DQ is computed as written, in float, and never in an integer kernel.
 "fused" picks the kernels that "all" does, but spends no time on laying out their weights.
-"rounded" is "exact", and also rounds after each float16 node. It needs a model in memory.
+"rounded" is "exact", and also rounds after each float16 node.
+"blockwise" is "rounded", and also rounds the inputs of weight-only layers to 8 bits.
 "device" runs on the machine's plugin, and leaves no node to the CPU."""
+IMITATED = ("rounded", "blockwise")
+"""These rewrite the graph, so they need a model in memory."""
 
 
 class RunError(ToolError):
@@ -81,8 +85,9 @@ class Session:
         save_optimized: tuple[Path, Path] | None = None,
     ) -> None:
         options = _session_options(machine, optimize, save_optimized)
-        if optimize == "rounded" and not isinstance(model, Path):
+        if optimize in IMITATED and not isinstance(model, Path):
             model = with_float16_rounding(model)
+            model = with_blockwise_inputs(model) if optimize == "blockwise" else model
         providers = use_qnn(options) if optimize == "device" else [machine.provider]
         file = model if isinstance(model, Path) else as_file(ir.to_proto(model))
         path = str(file if isinstance(file, Path) else file.path)
@@ -130,7 +135,7 @@ def _session_options(
     if optimize == "fused":
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.add_session_config_entry("session.disable_prepacking", "1")
-    if optimize in ("exact", "rounded"):
+    if optimize in ("exact", *IMITATED):
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     if save_optimized is not None:
         options.optimized_model_filepath = str(save_optimized[0])

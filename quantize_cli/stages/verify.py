@@ -16,7 +16,7 @@ from quantize_cli.graph.save import Staged
 from quantize_cli.plan.targets import Format
 from quantize_cli.result import PartReport, Result, Size
 from quantize_cli.runtime.kernels import kernels_of
-from quantize_cli.runtime.session import CPU, RunError
+from quantize_cli.runtime.session import CPU, IMITATED, RunError
 from quantize_cli.search.candidates import Candidate, Proposal
 from quantize_cli.search.describe import layer_reports, refinement_counts, tensor_reports
 from quantize_cli.stages.prepare import Baseline
@@ -35,7 +35,8 @@ def verified(
     _obey_rules(candidate.model, fmt)
     _ = check.judge  # First, since a generation loop follows the model that answers first.
     # The driver can fix the draws of a model in memory. The file itself is then run for its time.
-    model = candidate.model if draws_numbers(candidate.model) or fmt.half else file.path
+    in_memory = draws_numbers(candidate.model) or check.arithmetic in IMITATED
+    model = candidate.model if in_memory else file.path
     try:
         answers = check.answers(model, check.final_arithmetic)
         speeds = check.speeds(file.path, *([pruned.model] if pruned else []))

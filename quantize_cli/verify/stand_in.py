@@ -10,6 +10,9 @@ from quantize_cli.runtime.processor import kernels_saturate, processor_kind
 from quantize_cli.runtime.session import CPU, Machine, Optimize
 
 ROUNDED = "Accuracy was checked with each float16 node's result rounded, as a GPU rounds it."
+_BLOCKWISE = (
+    "With VNNI, {} rounds the input of a weight-only dense layer to 8 bits, so the check did too."
+)
 _ARM_SUMS = " ARM processors also sum in float16, which can cost a further 10 dB or more."
 
 
@@ -33,6 +36,8 @@ def arithmetic_for(fmt: Format, machine: Machine) -> Optimize:
     """Real integer kernels wherever they give the target's numbers, and otherwise exact ones."""
     if machine.provider != CPU:
         return "all"
+    if fmt.target.rounds_inputs_with_vnni and processor_kind() == "vnni":
+        return "blockwise"
     if fmt.half:
         return "rounded"
     if fmt.target.provider is not None:
@@ -46,14 +51,17 @@ def stand_in_notes(fmt: Format, machine: Machine) -> list[str]:
     target, notes = fmt.target, []
     if not is_target(target, machine):
         notes.append(f"Speed was not measured: a time here says nothing of one on {target.name}.")
+    arithmetic = arithmetic_for(fmt, machine)
     if machine.device:
         notes.append(f"Accuracy was checked in {machine.device}, with no node left to the CPU.")
-    elif arithmetic_for(fmt, machine) == "rounded":
+    elif fmt.half and arithmetic != "all":
         notes.append(ROUNDED + _ARM_SUMS * ("arm" in target.processors))
-    elif arithmetic_for(fmt, machine) == "exact":
+    elif arithmetic != "all":
         is_other = target.provider or target.signed
         why = "this is not its runtime" if is_other else "this CPU's kernels would saturate"
         notes.append(f"Accuracy for {target.name} was checked in exact arithmetic, since {why}.")
+    if arithmetic == "blockwise" and not fmt.precision.is_integer and not fmt.precision.floating:
+        notes.append(_BLOCKWISE.format(target.name))
     return notes
 
 

@@ -151,3 +151,14 @@ def test_the_qnn_provider_gives_the_simulators_own_figure(tmp_path):
     assert measured == pytest.approx(printed, abs=0.01)
     with pytest.raises(InputError, match="only files for --target qnn"):
         run(residual_cnn(), provider="qnn")
+
+
+@pytest.mark.parametrize("width", [64, 100])
+def test_the_check_rounds_a_weight_only_layers_input_where_openvino_does(width, tmp_path):
+    n = net()
+    x = n.input("x", (1, 8, width))
+    spikes = np.where(np.arange(width) % 32 == 0, 30, 1).astype(np.float32)
+    y = n.op("MatMul", x, n.weight(width, 64, axis=1) / spikes[:, None])
+    case = n.done(y, (1, 8, 64), lambda _: {x: spikes * n.noise(1, 8, width)})
+    measured, printed = there("openvino", case, tmp_path, mode="weights", effort="fast")
+    assert measured == pytest.approx(printed, abs=0.5)
