@@ -152,5 +152,5 @@ def _write_table(
 
 def _row_scales(writer: Writer, weight: RoundedWeight, ids: ir.Value, is_tied: bool) -> ir.Value:
     if is_tied:  # In the layer's own shape, so that they too are stored once.
-        return writer.op("Unsqueeze", writer.op("Gather", weight.scale, ids), np.array([-1]))
+        return writer.op("Gather", writer.op("Unsqueeze", weight.scale, np.array([-1])), ids)
     return writer.op("Gather", weight.scale.reshape(-1, *[1] * (len(weight.codes.shape) - 1)), ids)

@@ -63,7 +63,7 @@ def language_model(width=128, tokens=48, vocabulary=1024, tied=True):
     return n.done(y, ("batch", "tokens", vocabulary), feed)
 
 
-def one_fragile_layer():
+def one_fragile_layer(loudness=100):
     """Five dense layers. The third reads the small difference of two large, equal inputs."""
     n = net()
     x, large = n.input("x", (16, 32)), n.input("large", (16, 32))
@@ -73,7 +73,7 @@ def one_fragile_layer():
     h = n.op("MatMul", both, np.concatenate([w, -w]))
     n.nodes[-1].name = "fragile"
     y = n.dense(n.relu(n.dense(h)))
-    return n.done(y, (16, 32), lambda _: {x: n.noise(16, 32), large: 100 * n.noise(16, 32)})
+    return n.done(y, (16, 32), lambda _: {x: n.noise(16, 32), large: loudness * n.noise(16, 32)})
 
 
 def thin_depthwise():

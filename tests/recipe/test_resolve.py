@@ -23,7 +23,8 @@ def large_dense():
 )
 def test_the_form_decides_the_operators_and_the_method_only_its_default(options, free):
     strategy = resolve(Options(**options)).strategy
-    assert (strategy.per_token, strategy.fuse_bias, strategy.float_where_faster) == (free,) * 3
+    assert (strategy.fuse_bias, strategy.float_where_faster) == (free, free)
+    assert strategy.per_token  # Plain Q/DQ can express it too.
     assert strategy.choose_method == ("method" not in options)
     assert ("MatMulInteger" in run(large_dense(), effort="fast", **options).op_types) == free
 

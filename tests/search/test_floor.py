@@ -42,7 +42,10 @@ def test_a_floor_that_only_float_meets_misses_the_gate():
 
 
 def test_on_qnn_the_floor_raises_layers_to_16_bits():
-    assert raised(run(one_fragile_layer(), target="qnn")) == {"fragile": "int16"}
+    # Any louder, and its 8-bit weights would be the limit.
+    done = run(one_fragile_layer(loudness=15), target="qnn", min_sqnr=16)
+    assert raised(done) == {"fragile": "int16"}
+    assert done.result.status == "ok"
 
 
 def test_max_drop_is_the_target_of_the_same_search():

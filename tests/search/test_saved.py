@@ -23,7 +23,7 @@ def forbid_searching(monkeypatch):
         (one_fragile_layer, {}),
         (language_model, {"min_sqnr": 38}),
         (language_model, {"weights": "int4", "min_sqnr": 24}),
-        (residual_cnn, {"effort": "max", "min_sqnr": 50}),
+        (residual_cnn, {"effort": "max", "min_sqnr": 54}),
         (residual_cnn, {"tune": True}),
     ],
 )
