@@ -38,7 +38,10 @@ def whisper(data: Path, exports: Path, work: Path) -> Case:
     clips = files[CALIBRATION_CLIPS:]
     return Case(
         source,
-        {"ours": [source, "--data", work / "clips", "--min-agreement", 97]},
+        {
+            "ours": [source, "--data", work / "clips"],
+            "ours-97": [source, "--data", work / "clips", "--min-agreement", 97],
+        },
         {"onnxruntime dynamic": _dynamic(source, work)},
         partial(scores.whisper, clips=clips, said=[said[x.name] for x in clips]),
     )

@@ -155,7 +155,7 @@ class Format:
         if self.precision.floating:
             return "float16", "float"
         own = (name for name, row in PRECISIONS.items() if row.needs_own_operators)
-        names = (*self.target.steps, *(own if self.own_operators else ()))
+        names = (*self.target.steps, *((*own, "float16") if self.own_operators else ()))
         return tuple(sorted(names, key=lambda name: PRECISIONS[name].rank))
 
     @property

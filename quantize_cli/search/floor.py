@@ -76,7 +76,7 @@ class Floor:
 
         try:
             if generates:  # A count of changed words is noisy, and must not cost size by chance.
-                small = [step for step in steps if not PRECISIONS[step.precision].is_float]
+                small = [step for step in steps if PRECISIONS[step.precision].weight_bits <= 8]
                 if holds(small):
                     steps = small
                 elif self.strategy.size_first:
@@ -108,7 +108,11 @@ def _nearest_miss(
     """The goal is out of reach: keep every weight small, and take only steps that still help."""
     fmt = sensitivity.candidates.draft.format
     small = fmt.steps[0] if fmt.precision.floating else fmt.storage
-    steps = [s._replace(precision=small) if PRECISIONS[s.precision].is_float else s for s in steps]
+    most_bits = PRECISIONS[small].weight_bits
+    steps = [
+        s._replace(precision=small) if PRECISIONS[s.precision].weight_bits > most_bits else s
+        for s in steps
+    ]
     steps = [step for step in steps if step.precision != choices[step.layer].precision]
 
     def sqnr_db(some: Sequence[Step]) -> float:

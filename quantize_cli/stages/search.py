@@ -1,6 +1,5 @@
 """The searches that follow calibration: for accuracy, then for speed. `analyze` shares them."""
 
-import contextlib
 import math
 import sys
 from dataclasses import replace
@@ -10,11 +9,11 @@ from quantize_cli.errors import InputError
 from quantize_cli.plan.types import Choices, all_float
 from quantize_cli.recipe.resolve import Recipe, idle_options
 from quantize_cli.result import Agreement, Analysis
-from quantize_cli.search.budget import Budget, OutOfRuns, budget_of
+from quantize_cli.search.bargains import with_bargains
+from quantize_cli.search.budget import Budget, budget_of
 from quantize_cli.search.candidates import Proposal
 from quantize_cli.search.floor import Floor
 from quantize_cli.search.goal import goal_of, with_second_opinion
-from quantize_cli.search.per_token import with_more_per_token
 from quantize_cli.search.polish import polished
 from quantize_cli.search.ranking import proposed_overrides, ranked_layers
 from quantize_cli.search.saved import Saved, with_saved_choices
@@ -72,9 +71,8 @@ def _held_to_floor(
     # A task says how much accuracy is enough, and pruning that speed comes first.
     generates = recipe.strategy.generates
     if baseline.pruned is None and (sensitivity.trials.judge.sqnr_steers or generates):
-        with contextlib.suppress(OutOfRuns):
-            finer = with_more_per_token(sensitivity, proposal.choices, goal, generates)
-            proposal = replace(proposal, choices=finer)
+        finer = with_bargains(sensitivity, proposal.choices, goal, generates)
+        proposal = replace(proposal, choices=finer)
     if not recipe.strategy.size_first:
         sensitivity = with_second_opinion(sensitivity, trials, goal, proposal.choices)
     return Floor(goal, effort.trials, recipe.strategy).hold(sensitivity, proposal)
