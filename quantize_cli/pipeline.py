@@ -222,7 +222,7 @@ def _written(
 ) -> Result:
     if all_float(proposal.choices) and not baseline.keeps_trained_scales:
         return nothing_quantized(job.source.label, proposal)
-    candidate, saved = proposal.candidates.build(proposal.choices), saved_from(proposal)
+    candidate, saved = proposal.candidates.finished(proposal.choices), saved_from(proposal)
     candidate.model.metadata_props.update(job.record() | {CHOICES_KEY: saved.sha256})
     with stage(candidate.model) as file:
         result = replace(

@@ -22,6 +22,8 @@ class CostModel:
     """The same where some layers are float. Those at each edge then count once more."""
     noticeable_work: float
     """Under this many multiplications, a separate bias node takes no time worth saving."""
+    padding_pays: bool = False
+    """Whether the fast convolution kernel gains more than the channels that it needs cost."""
 
     def slowdown(self, old: PrecisionSpec, new: PrecisionSpec) -> float:
         return self.extra_time.get(new.name, 1) - self.extra_time.get(old.name, 1)
@@ -96,3 +98,7 @@ AVX2 = CostModel(
 
 UNMEASURED = replace(AVX2, least_intensity=0)
 """For every other processor: the same costs, but no network is assumed slower all in integers."""
+
+VNNI = replace(UNMEASURED, padding_pays=True)
+
+COSTS: Mapping[str, CostModel] = {"x86": AVX2, "vnni": VNNI}

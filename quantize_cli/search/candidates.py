@@ -1,13 +1,15 @@
 """The quantized model for any choice of precisions."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.emit import emit
 from quantize_cli.emit.half import compute_in_float16
+from quantize_cli.emit.ort_cpu.channel_padding import pad_channels
+from quantize_cli.emit.ort_cpu.resize_copies import resize_by_copies
 from quantize_cli.plan.costs import CostModel
 from quantize_cli.plan.draft import Draft
 from quantize_cli.plan.placement import place
@@ -22,6 +24,7 @@ class Candidate:
     rounded: Mapping[str, RoundedLayer]
     kept_wide: Sequence[str] = ()
     """The nodes of a float16 model whose values need float32."""
+    padded: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,17 @@ class Candidates:
     work: Mapping[str, float]
     """Each layer's multiplications for one call."""
     costs: CostModel
+    any_operator: bool = False
+    """Whether the form lets onnxruntime's CPU provider get other nodes than plain Q/DQ."""
+    pads_channels: bool = False
+
+    def finished(self, choices: Choices) -> Candidate:
+        """With the rewrites that change only its speed, and that a search need not see."""
+        candidate = self.build(choices)
+        if not self.any_operator:
+            return candidate
+        resize_by_copies(candidate.model)
+        return replace(candidate, padded=self.pads_channels and pad_channels(candidate.model))
 
     def build(self, choices: Choices) -> Candidate:
         model, layers, target = self.draft.model, self.draft.layers, self.draft.format.target

@@ -26,6 +26,8 @@ class Saved:
     roomy: bool
     refitted: list[int]
     """The stages of `--effort max` that were kept."""
+    padded: bool = False
+    """Whether channels may be padded, which otherwise depends on the processor."""
     layers: dict[str, str]
 
     @property
@@ -37,7 +39,11 @@ def saved_from(proposal: Proposal) -> Saved:
     ranges = proposal.candidates.ranges
     layers = {name: x.precision + _FUSED * x.fuse_bias for name, x in proposal.choices.items()}
     return Saved(
-        method=ranges.method, roomy=ranges.roomy, refitted=list(proposal.refitted), layers=layers
+        method=ranges.method,
+        roomy=ranges.roomy,
+        refitted=list(proposal.refitted),
+        padded=proposal.candidates.pads_channels,
+        layers=layers,
     )
 
 
@@ -54,14 +60,19 @@ def read_saved(given: Any) -> Saved:
             "refitted": [*stages],
             "layers": {**layers},
             **others,
-        } if method in METHODS and not others and all(isinstance(x, int) for x in stages):
+        } if (
+            method in METHODS
+            and others in ({}, {"padded": False}, {"padded": True})
+            and all(isinstance(x, int) for x in stages)
+        ):
             for name, precision in layers.items():
                 if str(precision).removesuffix(_FUSED) not in PRECISIONS:
                     raise InputError(
                         f"The saved precision of {name!r} must be one of {', '.join(PRECISIONS)}."
                     )
             named = {str(name): str(precision) for name, precision in layers.items()}
-            return Saved(method=method, roomy=roomy, refitted=stages, layers=named)
+            padded = bool(others.get("padded"))
+            return Saved(method=method, roomy=roomy, refitted=stages, padded=padded, layers=named)
     raise InputError(
         f"The saved choices are damaged, or were saved for other --variants than these. {_REDO}"
     )
@@ -102,9 +113,10 @@ def with_saved_choices(proposal: Proposal, saved: Saved) -> Proposal:
     warning = (
         f"The saved choices leave out {len(new)} of the layers, such as {next(iter(new), '')}."
     )
+    ranges = replace(candidates.ranges, roomy=saved.roomy)
     return replace(
         proposal,
-        candidates=replace(candidates, ranges=replace(candidates.ranges, roomy=saved.roomy)),
+        candidates=replace(candidates, ranges=ranges, pads_channels=saved.padded),
         choices=choices,
         notes=(*proposal.notes, "The saved choices were used, so no search was made."),
         warnings=(*proposal.warnings, *[warning] * bool(new)),

@@ -35,7 +35,7 @@ def tuned(
         return stored(choices, layers, "--tune measured float compute as faster") | in_blocks
 
     def loaded(which: frozenset[int]) -> Callable[[], object]:
-        return driver.timed(candidates.build(in_float(which)).model, sample)
+        return driver.timed(candidates.finished(in_float(which)).model, sample)
 
     best: frozenset[int] = frozenset()
     fastest, tried = loaded(best), {best}

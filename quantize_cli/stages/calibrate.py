@@ -24,7 +24,7 @@ from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.rounding.rounder import Rounder
 from quantize_cli.runtime.session import Machine
 from quantize_cli.search.candidates import Candidates, Proposal
-from quantize_cli.verify.stand_in import costs_on
+from quantize_cli.verify.stand_in import costs_for
 
 _PRUNING_IN_KEY = ("keep_first", "keep_order", "layers", "score", "tokens")
 """Stored statistics hold the key, so its parts and their order must stay."""
@@ -78,7 +78,10 @@ def proposed(
     options, strategy = recipe.ranges, recipe.strategy
     how = options.method, options.percentile, draft.format, draft.overrides, draft.fixed_scales()
     plan = draft.widest_plan()
-    ranges, costs = Ranges(found.statistics, plan.shared, *how, plan.joints), costs_on(machine)
+    ranges, costs = (
+        Ranges(found.statistics, plan.shared, *how, plan.joints),
+        costs_for(draft.format.target, machine),
+    )
     seen = {name: found.seen.get(name) for name in draft.layers}
     work = {n: work_of(x, seen[n], found.calls) for n, x in draft.layers.items()}
     for layer in draft.layers.values():
@@ -93,7 +96,7 @@ def proposed(
     stored = Choice(draft.format.storage, "no sample reached it", pinned=True)
     rounder = Rounder(draft.layers, machine.threads, found.rows, ranges)
     return Proposal(
-        Candidates(draft, ranges, rounder, work, costs),
+        Candidates(draft, ranges, rounder, work, costs, strategy.fuse_bias, costs.padding_pays),
         choices | dict.fromkeys(unreached, stored),
         notes=(*draft.notes, *found.notes),
         warnings=samples.warnings,

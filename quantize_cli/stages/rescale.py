@@ -10,7 +10,7 @@ from quantize_cli.rescale.columns import even_out_columns
 from quantize_cli.rescale.profile import made_up_text
 from quantize_cli.support.lazy import evenly
 from quantize_cli.verify.equivalence import Witness
-from quantize_cli.verify.stand_in import costs_on
+from quantize_cli.verify.stand_in import costs_for
 
 _SMALL_MODEL = 15e6
 """With fewer parameters than this, three times the samples are still cheap."""
@@ -20,7 +20,7 @@ def rescaled(draft: Draft, witness: Witness, samples: Samples, recipe: Recipe) -
     effort, driver, real = recipe.effort, witness.driver, samples.calibration
     unreal = samples.check if samples.synthetic else ()
     some = real or made_up_text(draft.layers.values(), unreal, recipe.data.seed)
-    costs = costs_on(driver.machine)
+    costs = costs_for(draft.format.target, driver.machine)
     setup = Setup(draft, effort.strengths, recipe.strategy.per_token, costs, made_up=not real)
     if effort.profile_samples and setup.layers and some:
         small = sum(layer.parameters for layer in setup.layers.values()) < _SMALL_MODEL

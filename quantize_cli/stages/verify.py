@@ -63,7 +63,7 @@ def verified(
         search_runs=proposal.runs,
         tensors=tuple(tensor_reports(proposal.candidates.ranges, candidate.plan)),
         refinements=refinement_counts(proposal.candidates.draft, candidate),
-        notes=(*proposal.notes, *_float32_note(candidate), *result.notes),
+        notes=(*proposal.notes, *_form_notes(candidate), *result.notes),
         warnings=(
             *proposal.warnings,
             *(pruned.warnings if pruned else ()),
@@ -73,7 +73,12 @@ def verified(
     )
 
 
-def _float32_note(candidate: Candidate) -> Iterator[str]:
+def _form_notes(candidate: Candidate) -> Iterator[str]:
+    if candidate.padded:
+        yield (
+            "Channels were padded for the kernels of x86 with VNNI. "
+            "Other processors give the same answers, but may take a few percent longer."
+        )
     if names := candidate.kept_wide:
         listed = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
         yield f"Kept in float32, where float16 would overflow or vanish: {listed}."

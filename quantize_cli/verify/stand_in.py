@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from quantize_cli.plan.costs import AVX2, UNMEASURED, CostModel
+from quantize_cli.plan.costs import COSTS, UNMEASURED, CostModel
 from quantize_cli.plan.targets import Format, Target
 from quantize_cli.runtime.processor import kernels_saturate, processor_kind
 from quantize_cli.runtime.session import CPU, Machine, Optimize
@@ -28,8 +28,10 @@ def checking_machine(target: Target, machine: Machine) -> Machine:
     return machine if target.provider else replace(machine, provider=CPU)
 
 
-def costs_on(machine: Machine) -> CostModel:
-    return AVX2 if machine.provider == CPU and processor_kind() == "x86" else UNMEASURED
+def costs_for(target: Target, machine: Machine) -> CostModel:
+    """Those of the target's processor. The portable target stands for this machine's."""
+    is_here = target.is_portable and machine.provider == CPU
+    return COSTS.get(processor_kind() if is_here else target.name, UNMEASURED)
 
 
 def arithmetic_for(fmt: Format, machine: Machine) -> Optimize:
