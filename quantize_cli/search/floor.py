@@ -81,6 +81,8 @@ class Floor:
                     steps = small
                 elif self.strategy.size_first:
                     return take(steps)
+                elif self.goal.without_margin().is_met(sensitivity, take(small)):
+                    return take(_nearest_miss(sensitivity, choices, small, budget))
             needed = fewest_steps(steps, holds, budget)
             if needed is None or all_float(take(needed)):
                 needed = _nearest_miss(sensitivity, choices, steps, budget)

@@ -39,6 +39,8 @@ class Goal:
     """On the evaluation samples that the search may use."""
     reason: str
     ample_db: float = math.inf
+    floor_percent: float = 0.0
+    """The floor itself, above which `least_percent` keeps a margin."""
 
     def is_met(self, sensitivity: Sensitivity, choices: Choices) -> bool:
         closeness_db, percent = sensitivity.likely(choices)
@@ -52,6 +54,9 @@ class Goal:
         score = self.scored.judge.score(kept(self.scored.answers(model)))
         return score is None or score.drop_percent <= _DROP_SHARE * self.max_drop
 
+    def without_margin(self) -> Self:
+        return replace(self, least_percent=min(self.least_percent, self.floor_percent))
+
     def with_room(self) -> Self:
         least_percent = 100 - _ROOM_SHARE * (100 - self.least_percent)
         return replace(self, least_percent=least_percent, ample_db=math.inf)
@@ -61,7 +66,7 @@ def goal_of(
     gates: Gates, sensitivity: Sensitivity, samples: Samples, unpruned: ir.Model | None
 ) -> Goal:
     trials, model = sensitivity.trials, sensitivity.candidates.draft.model
-    judge, least_db, least_percent, aims = trials.judge, -math.inf, 0.0, []
+    judge, least_db, least_percent, floor, aims = trials.judge, -math.inf, 0.0, 0.0, []
     if judge.sqnr_steers:
         least_db = gates.floor_db + (
             _PEAKS_MARGIN_DB if judge.signal.rests_on_peaks else _MARGIN_DB
@@ -83,9 +88,8 @@ def goal_of(
         gates.min_agreement is None and not judge.sqnr_steers and judge.setup.loop != "user"
     )
     ample_db = judge.task.ample_db if judge.task and by_default else math.inf
-    return Goal(
-        least_db, least_percent, max_drop, scored, f"to reach {' and '.join(aims)}", ample_db
-    )
+    reason = f"to reach {' and '.join(aims)}"
+    return Goal(least_db, least_percent, max_drop, scored, reason, ample_db, floor)
 
 
 def with_second_opinion(
