@@ -37,7 +37,8 @@ class Witness:
     def is_stable(self) -> bool:
         return self.own_noise_db >= _STABLE_DB
 
-    def answer_of(self, model: ir.Model, optimize: Optimize = "fused") -> Feed:
+    def answer_of(self, model: ir.Model, optimize: Optimize = "all") -> Feed:
+        # Packed weights reuse the memory that the last session freed; mapped ones would add to it.
         how = reference_arithmetic(model, optimize)
         return as_arrays(self.driver.load(with_fixed_draws(model), how)(self.sample))
 
