@@ -38,7 +38,8 @@ def _with_float_stem(sensitivity: Sensitivity, choices: Choices, generates: bool
         return choices
     finer = stored(choices, stem, "rounding its output cost more accuracy than it saved time")
     extra = share * candidates.costs.slowdown(draft.format.precision, PRECISIONS["weights"])
-    return finer if _pays(sensitivity, choices, finer, extra, generates) else choices
+    is_wanted = generates or sensitivity.together_db(choices) < _AMPLE_DB
+    return finer if is_wanted and _pays(sensitivity, choices, finer, extra, generates) else choices
 
 
 def _pays(
@@ -46,9 +47,7 @@ def _pays(
 ) -> bool:
     # A loop's time goes into reading the weights for each token, and its errors are fed back.
     needed_db = max(1.0, 0 if generates else _DB_FOR_TIME * extra_time)
-    before = sensitivity.together_db(choices)
-    is_wanted = generates or before < _AMPLE_DB
-    return is_wanted and sensitivity.together_db(finer) > before + needed_db
+    return sensitivity.together_db(finer) > sensitivity.together_db(choices) + needed_db
 
 
 def _with_more_per_token(
@@ -69,4 +68,5 @@ def _with_more_per_token(
     if generates and not goal.is_met(sensitivity, choices):  # Any other cure costs more time.
         return max((choices, more), key=sensitivity.together_db)
     share = extra / (sum(work.values()) + 1)
-    return more if _pays(sensitivity, choices, more, share, generates) else choices
+    is_wanted = sensitivity.together_db(choices) < _AMPLE_DB
+    return more if is_wanted and _pays(sensitivity, choices, more, share, generates) else choices

@@ -52,8 +52,11 @@ def pad_channels(model: ir.Model) -> bool:
 
 def _is_integer(conv: ir.Node) -> bool:
     steps = [operand(conv, index).producer() for index in (0, 1)]
-    is_read = all(is_op(step, "DequantizeLinear") for step in steps)
-    return is_read and _codes(conv).dtype == ir.DataType.INT8 and _codes(conv).is_initializer()
+    if not all(is_op(step, "DequantizeLinear") for step in steps):
+        return False
+    zero_point = input_at(_dequantize(conv, 0), 2)
+    has_bytes = zero_point is not None and zero_point.dtype == ir.DataType.UINT8
+    return has_bytes and _codes(conv).dtype == ir.DataType.INT8 and _codes(conv).is_initializer()
 
 
 def _codes(conv: ir.Node) -> ir.Value:

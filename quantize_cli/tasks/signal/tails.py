@@ -27,10 +27,14 @@ class ChannelRule(NamedTuple):
     power: float
     variation: float
     share: float
+    only_disproves: bool = False
+    """Whether its figure counts only where it is near a failure."""
 
 
-VALUE_RULES = ChannelRule(1 / 36, 1 / 36, 1 / 64), ChannelRule(1 / 8, 1 / 2, 1 / 32)
-"""A few channels that are six times smaller than the rest, or more that are three times."""
+VALUE_RULES = ChannelRule(1 / 36, 1 / 36, 1 / 64), ChannelRule(1 / 8, 1 / 2, 1 / 8)
+"""A few channels that are six times smaller than the rest, or many that are three times."""
+SHORT_AXIS_RULE = ChannelRule(1 / 8, 1 / 8, 1 / 64, only_disproves=True)
+"""Among few channels, each is an answer of its own, so one that is three times smaller counts."""
 FEATURE_RULES = (ChannelRule(1 / 36, 1 / 36, 1 / 8),)
 """Features are read through products, in which a few small channels do not count."""
 
@@ -43,6 +47,7 @@ class Tail(NamedTuple):
     """The indices of the quiet ones."""
     rank: int
     """How many of them must be bad. The figure is that of the best among the worst so many."""
+    only_disproves: bool = False
 
     def sqnr_db(self, signal: Array, noise: Array) -> float | None:
         """Given each one's powers, of all the channels or of the first so many samples."""
@@ -92,7 +97,7 @@ def small_channels(
     rank = math.ceil(rule.share * len(power))
     if len(members) < rank:
         return None
-    return Tail(f"small {channels_label(members)}", axis, members, rank)
+    return Tail(f"small {channels_label(members)}", axis, members, rank, rule.only_disproves)
 
 
 def channels_label(indices: Array) -> str:

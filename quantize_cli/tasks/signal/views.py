@@ -11,6 +11,7 @@ import numpy as np
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.tasks.signal.tails import (
     FEATURE_RULES,
+    SHORT_AXIS_RULE,
     VALUE_RULES,
     Tail,
     channels_label,
@@ -178,7 +179,8 @@ class Survey:
             peaks, variation = np.maximum(x.high, -x.low), x.power - np.square(x.total) / x.count
             if axis == -1 and len(self._table) > 3:
                 variation = own_variation(np.array(self._table))
-            for rule in FEATURE_RULES if FEATURES.search(self.name) else VALUE_RULES:
+            rules = (*VALUE_RULES, *[SHORT_AXIS_RULE] * (len(x.power) <= _SHORT_AXIS))
+            for rule in FEATURE_RULES if FEATURES.search(self.name) else rules:
                 yield small_channels(axis, x.power, variation, peaks, x.count, rule)
 
     def _holds_classes(self, shape: tuple[int, ...]) -> bool:
