@@ -23,7 +23,6 @@ from quantize_cli.tasks.task import TaskSetup
 _ALL = "all values"
 _DISPROOF_DB = 20.0  # An output that cannot show a success can still show a failure.
 _TELLING_DB = 3.0  # The worst few are always a little under the whole. That is no finding.
-_NEAR_FAILURE_DB = _DISPROOF_DB + 3  # One channel on a few samples is known only this well.
 _MOST_LABELS = 32  # A narrow integer output with more values is a picture or a sound.
 _SCORE_TOLERANCE = 0.05  # A score that moves less rarely crosses a user's threshold.
 _SCORE_SIGNAL = 0.2
@@ -172,7 +171,7 @@ class _OutputTally:
                 np.hstack(self._samples) if tail.axis is None else self._channels.get(tail.axis)
             )
             figure = None if powers is None else tail.sqnr_db(*powers)
-            limit = min(pooled - _TELLING_DB, _NEAR_FAILURE_DB if tail.only_disproves else math.inf)
+            limit = min(pooled - _TELLING_DB, _DISPROOF_DB if tail.only_disproves else math.inf)
             if figure is not None and figure < limit:
                 figures[tail.label] = min(figure, figures.get(tail.label, figure))
         worst, empty = min(figures, key=figures.__getitem__), self._views.no_evidence

@@ -15,6 +15,7 @@ _FAINT_SAMPLE = 1 / 100
 """The same for an answer of a few values, which is often small by chance, and for its input."""
 _SILENT = 1e-12  # Under float32's own rounding of the loud values, so no signal at all.
 _ENOUGH_VALUES = 16  # With fewer, a sample's own power is too much a matter of chance.
+_AMPLE_VALUES = 128  # With so many, a single channel's own figure can be trusted.
 _SPIKY = 8.0
 """Peak over RMS. Such a channel is a rare class or a nearly dead unit, judged by its peaks."""
 _SAMPLE_TAIL = 1 / 20
@@ -27,14 +28,10 @@ class ChannelRule(NamedTuple):
     power: float
     variation: float
     share: float
-    only_disproves: bool = False
-    """Whether its figure counts only where it is near a failure."""
 
 
 VALUE_RULES = ChannelRule(1 / 36, 1 / 36, 1 / 64), ChannelRule(1 / 8, 1 / 2, 1 / 8)
 """A few channels that are six times smaller than the rest, or many that are three times."""
-SHORT_AXIS_RULE = ChannelRule(1 / 8, 1 / 8, 1 / 64, only_disproves=True)
-"""Among few channels, each is an answer of its own, so one that is three times smaller counts."""
 FEATURE_RULES = (ChannelRule(1 / 36, 1 / 36, 1 / 8),)
 """Features are read through products, in which a few small channels do not count."""
 
@@ -48,6 +45,7 @@ class Tail(NamedTuple):
     rank: int
     """How many of them must be bad. The figure is that of the best among the worst so many."""
     only_disproves: bool = False
+    """Whether its figure counts only where it shows a failure."""
 
     def sqnr_db(self, signal: Array, noise: Array) -> float | None:
         """Given each one's powers, of all the channels or of the first so many samples."""
@@ -92,12 +90,24 @@ def small_channels(
     # One that varies as much as the others is the same quantity, and only happens to lie near zero.
     small &= variation < min(rule.variation, chance) * variation.mean()
     small &= power > _SILENT * power.mean()
-    steady = np.square(peaks, dtype=np.float64) * count < _SPIKY**2 * power
-    members = np.flatnonzero(small & steady)
+    members = np.flatnonzero(small & _is_steady(power, peaks, count))
     rank = math.ceil(rule.share * len(power))
     if len(members) < rank:
         return None
-    return Tail(f"small {channels_label(members)}", axis, members, rank, rule.only_disproves)
+    return Tail(f"small {channels_label(members)}", axis, members, rank)
+
+
+def weak_channels(axis: int, power: Array, peaks: Array, count: int) -> Tail | None:
+    """Among few channels each is an answer of its own, so the worst one counts by itself."""
+    weak = (power < _QUIET_SAMPLE * power.mean()) & (power > _SILENT * power.mean())
+    members = np.flatnonzero(weak & _is_steady(power, peaks, count))
+    if count < _AMPLE_VALUES or not len(members):
+        return None
+    return Tail(f"small {channels_label(members)}", axis, members, 1, only_disproves=True)
+
+
+def _is_steady(power: Array, peaks: Array, count: int) -> Array:
+    return np.asarray(np.square(peaks, dtype=np.float64) * count < _SPIKY**2 * power)
 
 
 def channels_label(indices: Array) -> str:

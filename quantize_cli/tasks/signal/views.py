@@ -11,7 +11,6 @@ import numpy as np
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.tasks.signal.tails import (
     FEATURE_RULES,
-    SHORT_AXIS_RULE,
     VALUE_RULES,
     Tail,
     channels_label,
@@ -19,6 +18,7 @@ from quantize_cli.tasks.signal.tails import (
     quiet_samples,
     row_powers,
     small_channels,
+    weak_channels,
 )
 
 CONFIDENT = 0.5  # The usual threshold for showing a detection.
@@ -179,9 +179,10 @@ class Survey:
             peaks, variation = np.maximum(x.high, -x.low), x.power - np.square(x.total) / x.count
             if axis == -1 and len(self._table) > 3:
                 variation = own_variation(np.array(self._table))
-            rules = (*VALUE_RULES, *[SHORT_AXIS_RULE] * (len(x.power) <= _SHORT_AXIS))
-            for rule in FEATURE_RULES if FEATURES.search(self.name) else rules:
+            for rule in FEATURE_RULES if FEATURES.search(self.name) else VALUE_RULES:
                 yield small_channels(axis, x.power, variation, peaks, x.count, rule)
+            if axis == -1 and len(x.power) <= _SHORT_AXIS and not FEATURES.search(self.name):
+                yield weak_channels(axis, x.power, peaks, x.count)
 
     def _holds_classes(self, shape: tuple[int, ...]) -> bool:
         if shape[-1] < 2 or -1 not in self._steady_axes() or FEATURES.search(self.name):
