@@ -14,6 +14,7 @@ from quantize_cli.plan.types import Choices
 class CostModel:
     extra_time: Mapping[str, float]
     """By precision, as a share of the layer's time in int8. Any other counts as float compute."""
+    float_extra_time: float
     elementwise: float
     """The integer multiplications that take as long as one value through an elementwise node."""
     least_intensity: float
@@ -26,7 +27,8 @@ class CostModel:
     """Whether the fast convolution kernel gains more than the channels that it needs cost."""
 
     def slowdown(self, old: PrecisionSpec, new: PrecisionSpec) -> float:
-        return self.extra_time.get(new.name, 1) - self.extra_time.get(old.name, 1)
+        before, after = (self.extra_time.get(x.name, self.float_extra_time) for x in (old, new))
+        return after - before
 
     def step_cost(self, time: float, size: float, old: PrecisionSpec, new: PrecisionSpec) -> float:
         """Of moving a layer that has these shares of the model's time and size."""
@@ -86,9 +88,11 @@ def per_token_values(inputs: float, outputs: float) -> float:
     return 1.5 * inputs + 2 * outputs
 
 
+_INTEGER = dict.fromkeys(("int8", "int8-lstm", "dynamic", "int4"), 0)
+
 AVX2 = CostModel(
-    extra_time=dict.fromkeys(("int8", "int8-lstm", "dynamic", "int4"), 0)
-    | {"per-token": 0.1, "int8-blocks": 0.5},
+    extra_time=_INTEGER | {"per-token": 0.1, "int8-blocks": 0.5},
+    float_extra_time=1,
     elementwise=38,
     least_intensity=22,
     least_mixed_intensity=22,
@@ -96,9 +100,16 @@ AVX2 = CostModel(
 )
 """Set on x86 without VNNI, with the models of the benchmark's `peers` and `small` suites."""
 
+VNNI = replace(
+    AVX2,
+    extra_time=_INTEGER | {"per-token": 0.3, "int8-blocks": 1.1},
+    float_extra_time=1.5,
+    least_intensity=10,
+    padding_pays=True,
+)
+"""From `benchmarks/kernels.py` on a Xeon, whose elementwise cost lay on both sides of AVX2's."""
+
 UNMEASURED = replace(AVX2, least_intensity=0)
 """For every other processor: the same costs, but no network is assumed slower all in integers."""
-
-VNNI = replace(UNMEASURED, padding_pays=True)
 
 COSTS: Mapping[str, CostModel] = {"x86": AVX2, "vnni": VNNI}

@@ -14,7 +14,9 @@ from tests.models.networks import residual_cnn, thin_depthwise
     ("processor", "options", "precision"),
     [
         ("x86", {}, "weights"),
-        ("vnni", {}, "int8"),
+        ("vnni", {}, "weights"),
+        ("vnni", {"target": "vnni"}, "int8"),
+        ("arm", {}, "int8"),
         ("x86", {"method": "kl"}, "int8"),
         ("x86", {"target": "arm"}, "int8"),
     ],
