@@ -26,7 +26,7 @@ def inverted_block(width, middle=lambda n, x: x):
     x = n.relu(n.conv(n.input("x", PICTURE), 3, 16))
     wide = n.op("HardSwish", n.conv(x, 16, width, k=1))
     wide = middle(n, n.relu(n.conv(wide, width, width, group=width)))
-    return n.done(n.op("Add", x, n.conv(wide, width, 16, k=1)), (1, 16, 12, 12))
+    return n.done(n.op("Add", x, n.conv(wide, width, 16)), (1, 16, 12, 12))
 
 
 def excited(n, x):
