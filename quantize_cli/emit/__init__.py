@@ -9,6 +9,7 @@ from quantize_cli.emit.activations import write_activations
 from quantize_cli.emit.layers import write_layers
 from quantize_cli.emit.ort_cpu.attention_layout import put_tokens_first
 from quantize_cli.emit.ort_cpu.fusion_barriers import add_fusion_barriers
+from quantize_cli.emit.ort_cpu.hard_activations import write_hard_activations
 from quantize_cli.emit.ort_cpu.residuals import keep_residuals_apart
 from quantize_cli.emit.writer import Writer
 from quantize_cli.graph.edit import remove_unused
@@ -29,6 +30,7 @@ def emit(
     for_onnxruntime = ranges.format.target.provider is None and ranges.format.simulated_bits is None
     write_activations(writer)
     if for_onnxruntime:
+        write_hard_activations(writer)
         put_tokens_first(writer, layers)
     write_layers(writer, layers, rounded)
     if for_onnxruntime:

@@ -77,7 +77,7 @@ UNKNOWN = Unweighted(data=None)
 UNWEIGHTED: Mapping[str, Unweighted] = {
     **dict.fromkeys(("Add", "Mul", "Concat"), _VARIADIC),
     **dict.fromkeys(("AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu"), _UNARY),
-    **dict.fromkeys(("Relu", "Clip"), _UNARY),
+    **dict.fromkeys(("Relu", "Clip", "HardSigmoid", "HardSwish"), _UNARY),
     **dict.fromkeys(("MaxPool", "Resize", "Reshape", "Flatten", "Transpose"), _MOVES),
     **dict.fromkeys(("Squeeze", "Unsqueeze", "Slice", "Split", "Gather"), _MOVES),
     **dict.fromkeys(("DepthToSpace", "Expand", "Tile"), _MOVES),

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import attribute, constant, is_constant, is_op, name_of, sole_reader
+from quantize_cli.graph.rewrite import operand
 from quantize_cli.numerics.masks import CONSTANT_MASK
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.operators import CLAMPS, SAME_SCALE, UNKNOWN, UNWEIGHTED, Unweighted
@@ -91,7 +92,7 @@ class _Edges:
         if layer is not None:
             return [(i, x) for i, x in inputs if x.name == layer.input or layer.kind == "table"]
         if self.target.units != "residuals":
-            return inputs
+            return inputs[:1] if self.target.units != "all" and is_op(node, "Div") else inputs
         if not is_op(node, "Add") or any(is_constant(value) for _, value in inputs):
             return []
         # The runtime adds the shortcut inside the Conv that makes the other input.
@@ -158,7 +159,11 @@ def _between_layers(nodes: list[ir.Node], layers: Mapping[ir.Node, int]) -> dict
         values = [value for _, value in data_inputs(node)]
         variable = [value for value in values if not is_constant(value)]
         fed = variable and all(value in bits for value in variable)
-        if fed and row_of(node).fuses and not any(map(_is_mask, values)):
+        if (
+            fed
+            and (row_of(node).fuses or _rescales_product(node))
+            and not any(map(_is_mask, values))
+        ):
             candidates[node] = max(bits[value] for value in variable)
             bits |= dict.fromkeys(filter(_may_be_float, node.outputs), candidates[node])
 
@@ -168,6 +173,15 @@ def _between_layers(nodes: list[ir.Node], layers: Mapping[ir.Node, int]) -> dict
         if any(reader in layers or reader in units for reader in readers):
             units[node] = candidates[node]
     return units
+
+
+def _rescales_product(node: ir.Node) -> bool:
+    """A division that the Q after a Mul can do, by its scale."""
+    divisor = constant(node.inputs[1]) if is_op(node, "Div") else None
+    if divisor is None or divisor.size != 1 or not divisor.item() > 0:
+        return False
+    product = operand(node, 0)
+    return is_op(product.producer(), "Mul") and sole_reader(product) is node
 
 
 def _is_mask(value: ir.Value) -> bool:

@@ -9,6 +9,7 @@ from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.emit import emit
 from quantize_cli.emit.half import compute_in_float16
 from quantize_cli.emit.ort_cpu.channel_padding import pad_channels
+from quantize_cli.emit.ort_cpu.integer_attention import score_in_integers
 from quantize_cli.emit.ort_cpu.resize_copies import resize_by_copies
 from quantize_cli.plan.costs import CostModel
 from quantize_cli.plan.draft import Draft
@@ -38,6 +39,14 @@ class Candidates:
     any_operator: bool = False
     """Whether the form lets onnxruntime's CPU provider get other nodes than plain Q/DQ."""
     pads_channels: bool = False
+    integer_attention: frozenset[str] = frozenset()
+    """The Softmax nodes whose scores come from an integer product."""
+
+    @property
+    def may_score_in_integers(self) -> bool:
+        fmt = self.draft.format
+        suits = fmt.target.processors and fmt.precision.multiplies_bytes and not fmt.half
+        return bool(self.any_operator and suits)
 
     def finished(self, choices: Choices) -> Candidate:
         """With the rewrites that change only its speed, and that a search need not see."""
@@ -53,6 +62,8 @@ class Candidates:
         plan = place(model, layers, choices, target, self.draft.excluded)
         rounded = self.rounder.round_all(choices, self.ranges)
         written = emit(model, layers, plan, self.ranges, rounded)
+        if self.integer_attention:
+            score_in_integers(written, self.integer_attention)
         if not self.draft.format.half:
             return Candidate(written, plan, rounded)
         kept = self.draft.excluded | (layers.keys() - rounded.keys())

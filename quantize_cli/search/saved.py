@@ -3,10 +3,11 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from quantize_cli.calibrate.methods import METHODS
+from quantize_cli.emit.ort_cpu.integer_attention import find_attentions
 from quantize_cli.errors import InputError
 from quantize_cli.plan.choose import possible
 from quantize_cli.plan.precisions import PRECISIONS
@@ -28,6 +29,7 @@ class Saved:
     """The stages of `--effort max` that were kept."""
     padded: bool = False
     """Whether channels may be padded, which otherwise depends on the processor."""
+    integer_attention: list[str] = field(default_factory=list)
     layers: dict[str, str]
 
     @property
@@ -43,12 +45,13 @@ def saved_from(proposal: Proposal) -> Saved:
         roomy=ranges.roomy,
         refitted=list(proposal.refitted),
         padded=proposal.candidates.pads_channels,
+        integer_attention=sorted(proposal.candidates.integer_attention),
         layers=layers,
     )
 
 
 def read_saved(given: Any) -> Saved:
-    match given:
+    match {"padded": False, "integer_attention": []} | given if isinstance(given, dict) else None:
         case {"version": int(version)} if version != VERSION:
             raise InputError(
                 f"The saved choices have version {version}, and this release reads {VERSION}."
@@ -58,21 +61,24 @@ def read_saved(given: Any) -> Saved:
             "method": str(method),
             "roomy": bool(roomy),
             "refitted": [*stages],
+            "padded": bool(padded),
+            "integer_attention": [*attentions],
             "layers": {**layers},
             **others,
-        } if (
-            method in METHODS
-            and others in ({}, {"padded": False}, {"padded": True})
-            and all(isinstance(x, int) for x in stages)
-        ):
+        } if method in METHODS and not others and all(isinstance(x, int) for x in stages):
             for name, precision in layers.items():
                 if str(precision).removesuffix(_FUSED) not in PRECISIONS:
                     raise InputError(
                         f"The saved precision of {name!r} must be one of {', '.join(PRECISIONS)}."
                     )
-            named = {str(name): str(precision) for name, precision in layers.items()}
-            padded = bool(others.get("padded"))
-            return Saved(method=method, roomy=roomy, refitted=stages, padded=padded, layers=named)
+            return Saved(
+                method=method,
+                roomy=roomy,
+                refitted=stages,
+                padded=padded,
+                integer_attention=list(map(str, attentions)),
+                layers={str(name): str(precision) for name, precision in layers.items()},
+            )
     raise InputError(
         f"The saved choices are damaged, or were saved for other --variants than these. {_REDO}"
     )
@@ -113,10 +119,17 @@ def with_saved_choices(proposal: Proposal, saved: Saved) -> Proposal:
     warning = (
         f"The saved choices leave out {len(new)} of the layers, such as {next(iter(new), '')}."
     )
+    attentions = frozenset(saved.integer_attention)
+    if attentions and not candidates.may_score_in_integers:
+        raise InputError(f"The saved integer attention does not go with these options. {_REDO}")
+    if gone := attentions and sorted(attentions - find_attentions(draft.model).keys()):
+        raise InputError(f"The saved attention {gone[0]!r} is not in this model. {_REDO}")
     ranges = replace(candidates.ranges, roomy=saved.roomy)
     return replace(
         proposal,
-        candidates=replace(candidates, ranges=ranges, pads_channels=saved.padded),
+        candidates=replace(
+            candidates, ranges=ranges, pads_channels=saved.padded, integer_attention=attentions
+        ),
         choices=choices,
         notes=(*proposal.notes, "The saved choices were used, so no search was made."),
         warnings=(*proposal.warnings, *[warning] * bool(new)),

@@ -9,6 +9,7 @@ from quantize_cli.errors import InputError
 from quantize_cli.plan.types import Choices, all_float
 from quantize_cli.recipe.resolve import Recipe, idle_options
 from quantize_cli.result import Agreement, Analysis
+from quantize_cli.search.attention import with_integer_attention
 from quantize_cli.search.bargains import with_bargains
 from quantize_cli.search.budget import Budget, budget_of
 from quantize_cli.search.candidates import Proposal
@@ -75,7 +76,8 @@ def _held_to_floor(
         proposal = replace(proposal, choices=finer)
     if not recipe.strategy.size_first:
         sensitivity = with_second_opinion(sensitivity, trials, goal, proposal.choices)
-    return Floor(goal, effort.trials, recipe.strategy).hold(sensitivity, proposal)
+    held = Floor(goal, effort.trials, recipe.strategy).hold(sensitivity, proposal)
+    return with_integer_attention(sensitivity, held, goal)
 
 
 def analyzed(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe) -> Analysis:

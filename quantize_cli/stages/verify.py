@@ -63,7 +63,7 @@ def verified(
         search_runs=proposal.runs,
         tensors=tuple(tensor_reports(proposal.candidates.ranges, candidate.plan)),
         refinements=refinement_counts(proposal.candidates.draft, candidate),
-        notes=(*proposal.notes, *_form_notes(candidate), *result.notes),
+        notes=(*proposal.notes, *_form_notes(proposal, candidate), *result.notes),
         warnings=(
             *proposal.warnings,
             *(pruned.warnings if pruned else ()),
@@ -73,7 +73,12 @@ def verified(
     )
 
 
-def _form_notes(candidate: Candidate) -> Iterator[str]:
+def _form_notes(proposal: Proposal, candidate: Candidate) -> Iterator[str]:
+    if count := len(proposal.candidates.integer_attention):
+        yield (
+            f"In {count} of the attention layers, the scores come from an integer product. "
+            "That is faster on long inputs such as these samples, and slower on short ones."
+        )
     if candidate.padded:
         yield (
             "Channels were padded for the kernels of x86 with VNNI. "
