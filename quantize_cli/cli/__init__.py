@@ -1,7 +1,9 @@
 """Options in, exit code out. Heavy imports wait until there is work, so `--help` is instant."""
 
 import contextlib
+import ctypes
 import gc
+import platform
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -12,10 +14,15 @@ from quantize_cli.cli.console import Console
 from quantize_cli.cli.outcome import failure, publish
 from quantize_cli.errors import InputError
 
+_M_ARENA_MAX = -8
+
 
 def main() -> NoReturn:
     # Graphs and imports make many objects that live long; frequent collections find nothing.
     gc.set_threshold(100_000)
+    if platform.libc_ver()[0] == "glibc":
+        # With a heap for each thread, one stage could not use what another has freed.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     sys.exit(run(sys.argv[1:]))
 
 

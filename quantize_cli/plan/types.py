@@ -1,7 +1,7 @@
 """The Plan: plain frozen data that says what `emit` is to write."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -51,6 +51,13 @@ class Joint:
 
 
 @dataclass(frozen=True)
+class FusedAttention:
+    layers: tuple[str, ...]
+    """Those of the queries, keys and values. The operator takes the name of the first."""
+    factor: float
+
+
+@dataclass(frozen=True)
 class Plan:
     choices: Choices
     reads: Mapping[tuple[str, int], int]
@@ -64,6 +71,8 @@ class Plan:
     calibrated: Mapping[str, int]
     """The bits of each tensor that needs a range of its own, in graph order."""
     joints: Mapping[str, Joint]
+    fused: Mapping[str, FusedAttention] = field(default_factory=dict)
+    """By the name of each Softmax."""
 
 
 @dataclass(frozen=True)

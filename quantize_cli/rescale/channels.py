@@ -20,9 +20,10 @@ from quantize_cli.plan.draft import Draft
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.tied_weights import table_mirrors
 from quantize_cli.plan.types import Plan
-from quantize_cli.rescale.equalization import ChannelGroup, find_groups, shift_site
+from quantize_cli.rescale.equalization import ChannelGroup, find_groups
 from quantize_cli.rescale.fold import fold_scale, fold_shift
 from quantize_cli.rescale.profile import profile
+from quantize_cli.rescale.shift_sites import shift_sites
 from quantize_cli.rescale.smoothquant import Consumer, Extremes, Prices, Rescaling, choose_rescaling
 from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
@@ -80,7 +81,7 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
     groups = [
         group
         for group in find_groups(model, setup.layers)
-        if group.readers and not any(name_of(value) in fixed for value in group.axes)
+        if group.readers and not any(name_of(value) in fixed for value in _changed(group))
     ]
     channels = {
         name_of(value): (group.axes[value], group.channels)
@@ -97,14 +98,14 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
     )
     found = dict(zip(distinct, track(chosen, "smoothing", len(distinct)), strict=True))
     rescalings = [(group, found[_leaders(group, setup)]) for group in groups]
-    builder = Builder(model)
+    builder, sites = Builder(model), [shift_sites(group) for group in groups]
     for group, (scale, *_) in rescalings:
         if scale is not None:
             fold_scale(group, scale, builder)
     # Shifts come last, because one may add a bias that no group knows of.
-    for group, (scale, shift, *_) in rescalings:
+    for (group, (scale, shift, *_)), found_sites in zip(rescalings, sites, strict=True):
         if shift is not None:
-            fold_shift(group, shift if scale is None else shift / scale, builder)
+            fold_shift(group, found_sites, shift, scale, builder)
     remove_unused(model)
     if any(layer.follows for layer in draft.layers.values()):
         merge_duplicates(model)  # Twins were rescaled alike, each into a copy of its own.
@@ -123,6 +124,10 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
         per_token_helps=helps - sure,
         rescalings={name_of(node): (r.scale, r.shift) for node, r in readers_of},
     )
+
+
+def _changed(group: ChannelGroup) -> list[ir.Value]:
+    return [*group.axes, *group.passed, *(site.node.outputs[0] for site in shift_sites(group))]
 
 
 def _leaders(group: ChannelGroup, setup: Setup) -> frozenset[str]:
@@ -165,6 +170,7 @@ def _choose(
                 extremes[layer.input],
                 layer.kind == "dense",
                 layer.name in setup.tied,
+                layer.kind == "dense" and layer.takes_bias,
             )
         )
     # A channel may grow to half of its ceiling, which leaves room for data not yet seen.
@@ -190,6 +196,6 @@ def _prices(group: ChannelGroup, setup: Setup) -> Prices:
     tokens = alone and setup.per_token and outputs < _VOCABULARY_HEAD * group.channels
     return Prices(
         scale=0 if group.folds else over_inputs,
-        shift=0 if alone and shift_site(group) else over_inputs if shifts else None,
+        shift=0 if alone and shift_sites(group) else over_inputs if shifts else None,
         per_token=one_pass * per_token_values(group.channels, outputs) if tokens else None,
     )

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from quantize_cli.graph.edit import attribute, input_at, is_constant, is_op, name_of
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.placement import clamp_bounds
+from quantize_cli.rescale.through_attention import path_from_values, path_to_result
 
 _ELEMENTWISE = ("Relu", "LeakyRelu", "Identity", "Neg", "Abs")
 _SPATIAL = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
@@ -19,7 +20,6 @@ _RESHAPES = ("Reshape", "Flatten", "Squeeze")
 _NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _SKIP_NORM = "SkipSimplifiedLayerNormalization"  # onnxruntime's own: a sum, and then its norm.
 _SHAPE_ONLY = ("Shape", "Size")
-_ADDENDS = (("Add", 0), ("Add", 1), ("LayerNormalization", 2))
 
 
 @dataclass
@@ -33,6 +33,8 @@ class ChannelGroup:
     """Inputs, with channels last, that are to be divided by the factor."""
     ceilings: dict[ir.Value, float] = field(default_factory=dict)
     """Outputs of ReLU6 and its like: only channels that stay under the limit may grow."""
+    passed: list[ir.Value] = field(default_factory=list)
+    """Tensors inside an attention, which change too but hold their channels on two axes."""
     folds: bool = True
 
 
@@ -62,24 +64,6 @@ def _apart(group: ChannelGroup) -> Iterator[ChannelGroup]:
             part = parts.setdefault(value, ChannelGroup(group.channels, {value: -1}, folds=False))
             part.readers[reader] = None
     return iter(parts.values())
-
-
-def shift_site(group: ChannelGroup) -> tuple[ir.Node, int] | None:
-    """The one constant, if there is one, that is added to every tensor of a folding group."""
-    made_by = [value.producer() for value in group.axes]
-    sites = [(n, i) for n, i in group.constants if (n.op_type, i) in _ADDENDS]
-    linear = all(is_op(node, "Reshape", "Add", "Mul", *_NORMS) for node in made_by)
-    if not (group.folds and linear and len(sites) == 1):
-        return None
-    read = {reader.inputs[0] for reader in group.readers}
-    return sites[0] if all(_leads_to(value, sites[0][0]) for value in read) else None
-
-
-def _leads_to(value: ir.Value | None, source: ir.Node) -> bool:
-    node = None if value is None else value.producer()
-    if node is not None and is_op(node, "Reshape"):
-        return _leads_to(node.inputs[0], source)
-    return node is source
 
 
 class _Walk:
@@ -117,6 +101,9 @@ class _Walk:
             return value is node.outputs[0] and self._absorb(node, [2], axis)
         if (gated := self._gated(node)) is not None:
             return self._join(gated, axis)
+        if path := path_to_result(value):
+            self.group.passed += path
+            return self._across_attention(path, axis)
         if is_op(node, "Mul"):
             return self._absorb(node, [int(is_constant(node.inputs[1]))], axis)
         return self._pass_through(node, value, axis)
@@ -125,12 +112,19 @@ class _Walk:
         layer = self._layers.get(name_of(node))
         if self._gated(node) is value:
             return self._join(node.outputs[0], axis)
+        if is_op(node, "Reshape") and (path := path_from_values(value)):
+            return self._across_attention(path, axis)
         if layer is None:
             return is_op(node, *_SHAPE_ONLY) or self._pass_through(node, value, axis)
         fits = index == 0 and _axis(layer) == axis and layer.weight.inputs == self.group.channels
         if fits and not layer.weight.shared:
             self.group.readers[node] = None
         return node in self.group.readers
+
+    def _across_attention(self, path: list[ir.Value], axis: int) -> bool:
+        ends = path[0], path[-1]
+        fits = axis == -1 and all(self._width(x) == self.group.channels for x in ends)
+        return fits and all(self._join(x, axis) for x in ends)
 
     def _gated(self, node: ir.Node) -> ir.Value | None:
         """In a gated unit, such as SwiGLU, the factor that comes straight from a dense layer."""

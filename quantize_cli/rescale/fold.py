@@ -1,5 +1,7 @@
 """Writes a group's chosen scale and shift into the graph, leaving its outputs as they were."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -7,7 +9,8 @@ from quantize_cli.graph.edit import Builder
 from quantize_cli.graph.rewrite import constant_operand
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.layers import Layer, layer_of
-from quantize_cli.rescale.equalization import ChannelGroup, shift_site
+from quantize_cli.rescale.equalization import ChannelGroup
+from quantize_cli.rescale.shift_sites import ShiftSite
 
 
 def fold_scale(group: ChannelGroup, scale: Array, builder: Builder) -> None:
@@ -27,14 +30,23 @@ def fold_scale(group: ChannelGroup, scale: Array, builder: Builder) -> None:
         _set(node, 1, weight.from_matrix(weight.matrix() * rows), builder)
 
 
-def fold_shift(group: ChannelGroup, shift: Array, builder: Builder) -> None:
-    if site := shift_site(group):
-        _set(*site, constant_operand(*site) - shift, builder)
-    else:
-        _insert(group, "Sub", shift, builder)
+def fold_shift(
+    group: ChannelGroup,
+    sites: Sequence[ShiftSite],
+    shift: Array,
+    scale: Array | None,
+    builder: Builder,
+) -> None:
+    """Comes after the scale is folded."""
+    scaled = shift if scale is None else shift / scale
+    for node, index, sign in sites:
+        change = sign * (scaled if group.folds else shift)
+        _set(node, index, constant_operand(node, index) + change, builder)
+    if not sites:
+        _insert(group, "Sub", scaled, builder)
     for node in group.readers:
         layer = _layer(node)
-        _add_to_bias(node, layer, shift @ layer.weight.matrix()[0], builder)
+        _add_to_bias(node, layer, scaled @ layer.weight.matrix()[0], builder)
 
 
 def _insert(group: ChannelGroup, op_type: str, values: Array, builder: Builder) -> None:

@@ -1,16 +1,16 @@
 """SmoothQuant, with a shift: x becomes (x - shift) / scale, and W becomes scale * W.
 
 Channel j's scale is max|x_j|^a / max|w_j|^(1 - a): the strength `a` moves difficulty from the
-activations to the weights. A cheap noise model ranks the candidates, and the winner is kept only
-if really quantizing the sampled rows confirms it. Candidates are fitted to half of the samples and
-must hold the extremes of all, so that evening out mere chance wins nothing.
+activations to the weights. Dense layers get two more rules, in `_Rules`. A cheap noise model ranks
+the candidates, and the winner is kept only if really quantizing the sampled rows confirms it.
+Candidates are fitted to half of the samples and must hold the extremes of all, so that evening out
+mere chance wins nothing.
 """
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from quantize_cli.numerics.weights import WeightFormat, dequantize, fit_grid, ro
 
 _LEAST_GAIN = 1.03  # Each added part must cut the error by more than chance does.
 _SILENT = 0.5  # Less lets quiet channels grow further, and clip when they wake.
+_LEVELS = (0.9, 1.4)
+_SPREAD_STRENGTHS = (0.5, 0.75)
 _WEIGHT_ERROR_LEFT = 0.4
 """About what error-feedback rounding leaves of the weights' error."""
 
@@ -74,6 +76,8 @@ class Consumer:
     """Whether each row's relative error counts, as it does for tokens, or the pooled error."""
     tied: bool = False
     """Whether an embedding table is to be read back from the same integers."""
+    corrects_mean: bool = False
+    """Whether a bias will take up the error that the rounded weights make on the mean row."""
 
     def spread(self, channels: Array) -> Array:
         """From a value for each channel to one for each row of the matrix: [groups, reduction]."""
@@ -108,7 +112,7 @@ class Consumer:
         """The error with a static scale and with per-token scales, from step sizes alone."""
         rows, matrix = self.rescaled(rescaling)
         steps = np.square(fit_grid(matrix, self.form, self.positions).scale).sum(axis=(1, 2))
-        weights = _WEIGHT_ERROR_LEFT * (steps @ np.einsum("grk,grk->gr", rows, rows))
+        weights = _WEIGHT_ERROR_LEFT * (steps @ self._row_power(rescaling, rows))
         gain = np.einsum("gkn,gkn->gk", matrix, matrix).ravel() @ self._live
         low, high = rescaling.extremes(self.extremes)
         static = weights + gain * (grid.fit(low, high)[0] ** 2 + upstream)
@@ -121,6 +125,16 @@ class Consumer:
             spread = matrix.shape[1] if rescaling.scale is None else np.sum(rescaling.scale**-2.0)
             table = steps[0] * spread / np.square(self.matrix).sum()
         return (static @ self.importance + table) / 12, (per_token @ self.importance + table) / 12
+
+    def _row_power(self, rescaling: Rescaling, rows: Array) -> Array:
+        if not self.corrects_mean:
+            return np.asarray(np.einsum("grk,grk->gr", rows, rows))
+        scale = np.ones(rows.shape[2], np.float32) if rescaling.scale is None else rescaling.scale
+        return np.asarray(self._deviations @ scale**-2)
+
+    @cached_property
+    def _deviations(self) -> Array:
+        return np.asarray(np.square(self.rows - self.rows.mean(axis=1, keepdims=True)))
 
     @cached_property
     def _live(self) -> Array:
@@ -136,7 +150,9 @@ class Consumer:
             rounded = fake_quantize(rows, *grid.fit(low, high), grid)
         weight_grid = fit_grid(matrix, self.form, self.positions)
         slip = dequantize(round_nearest(matrix, weight_grid), weight_grid) - matrix
-        noise = np.square((rounded - rows) @ matrix) + _WEIGHT_ERROR_LEFT * np.square(rows @ slip)
+        varying = rows - rows.mean(axis=1, keepdims=True) * self.corrects_mean
+        noise = np.square((rounded - rows) @ matrix)
+        noise += _WEIGHT_ERROR_LEFT * np.square(varying @ slip)
         return float(noise.sum(axis=(0, 2)) @ self.importance)
 
 
@@ -149,48 +165,95 @@ def choose_rescaling(
     grid: Grid,
 ) -> Rescaling:
     """`upstream` are other quantized tensors that the same scales would change."""
-    weights = np.max([_normalised(reader.channel_peaks()) for reader in readers], axis=0)
-    tensors = [*(reader.extremes for reader in readers), *upstream]
-
-    def fitted(shift: Array | None, strength: float | None, halves: int) -> Rescaling:
-        if strength is None:
-            return Rescaling(None, shift)
-        scale = _scale_for(_channel_peaks(tensors, shift, halves), weights, strength)
-        return Rescaling(np.maximum(scale, 0 if least_scale is None else least_scale), shift)
-
-    shifts = [None] if prices.shift is None else [None, np.median(readers[0].rows[0], axis=0)]
     tokens = prices.per_token is not None
-    scored: list[tuple[float, Rescaling, float | None]] = []
-    for shift, strength in itertools.product(shifts, [None, *strengths]):
-        static = fitted(shift, strength, halves=1)
+    channels = _Rules(readers, upstream, least_scale)
+    scored: list[tuple[float, Rescaling, _Rule]] = []
+    for rule in channels.rules(strengths, prices.shift is not None, tokens):
+        static = rule(1)
         steps = [grid.fit(*static.extremes(extremes))[0] ** 2 for extremes in upstream]
         inherited = 2 * float(np.mean(steps)) if steps else 0.0
         errors = np.sum([r.estimate(static, grid, inherited, tokens) for r in readers], axis=0)
         static = static._replace(per_token_gain=float(errors[0] / (errors[1] + 1e-30)))
         forms = [static, static._replace(per_token=True)][: 1 + tokens]
         scored += [
-            (prices.total(e, form), form, strength) for e, form in zip(errors, forms, strict=False)
+            (prices.total(e, form), form, rule) for e, form in zip(errors, forms, strict=False)
         ]
     plain = scored[0][1]
-    _, best, strength = min(scored, key=lambda entry: entry[0])
+    _, best, rule = min(scored, key=lambda entry: entry[0])
     if best is plain:
         return plain
     before, after = (sum(reader.measure(r, grid) for reader in readers) for r in (plain, best))
-    final = best._replace(scale=fitted(best.shift, strength, halves=2).scale)
-    return final if after < before else plain
+    scale, shift, *_ = rule(2)
+    return best._replace(scale=scale, shift=shift) if after < before else plain
 
 
-def _channel_peaks(tensors: Sequence[Extremes], shift: Array | None, halves: int) -> Array:
-    centre = 0 if shift is None else shift
-    peaks = (np.maximum(t.high - centre, centre - t.low)[:halves].max(axis=0) for t in tensors)
-    return np.asarray(np.max([_normalised(peak) for peak in peaks], axis=0))
+_Rule: TypeAlias = Callable[[int], Rescaling]
+"""Fits a rescaling to one half of the samples, or to both."""
 
 
-def _scale_for(peaks: Array, weights: Array, strength: float) -> Array:
-    # A channel that was nearly silent in these samples may not be so in others.
-    usual = np.median(peaks * weights)
-    peaks = np.maximum(peaks, np.minimum(_SILENT * usual / weights, np.median(peaks)))
-    return _normalised(peaks**strength / weights ** (1 - strength)).astype(np.float32)
+class _Rules:
+    """What is known of a group's channels, and the rules that make a rescaling of it."""
+
+    def __init__(
+        self, readers: Sequence[Consumer], upstream: Sequence[Extremes], least: Array | None
+    ) -> None:
+        self._readers, self._least = readers, 0 if least is None else least
+        self._tensors = [*(reader.extremes for reader in readers), *upstream]
+        self._weights = np.max([_normalised(x.channel_peaks()) for x in readers], axis=0)
+
+    def rules(self, strengths: Sequence[float], shifts: bool, tokens: bool) -> Iterator[_Rule]:
+        """The first changes nothing."""
+        median = np.median(self._readers[0].rows[0], axis=0) if shifts else None
+        for shift in [None, median][: 1 + shifts]:
+            yield partial(self._unscaled, shift)
+            yield from (partial(self._by_strength, shift, strength) for strength in strengths)
+        if all(reader.by_row for reader in self._readers):
+            for centred in {False, shifts}:
+                yield from (partial(self._filled, centred, level) for level in _LEVELS)
+            yield from (partial(self._by_spread, median, x) for x in _SPREAD_STRENGTHS if tokens)
+
+    def _unscaled(self, shift: Array | None, halves: int) -> Rescaling:
+        return Rescaling(None, shift)
+
+    def _by_strength(self, shift: Array | None, strength: float, halves: int) -> Rescaling:
+        peaks = self._awake(self._peaks(shift, halves))
+        return self._scaled(peaks**strength / self._weights ** (1 - strength), shift)
+
+    def _filled(self, centred: bool, level: float, halves: int) -> Rescaling:
+        """Each channel fills the range, unless its weights would then lose more than it gains."""
+        low, high = self._tensors[0]
+        middle = (low[:halves].min(axis=0) + high[:halves].max(axis=0)) / 2 if centred else None
+        peaks = self._awake(self._peaks(middle, halves))
+        for_weights = np.sqrt(self._spreads / self._norms)
+        for_weights *= level * np.median(peaks / for_weights)
+        return self._scaled(np.maximum(peaks, for_weights), middle)
+
+    def _by_spread(self, shift: Array | None, strength: float, halves: int) -> Rescaling:
+        """With a scale for each token, a channel's usual size counts, and not its rare peaks."""
+        return self._scaled(self._spreads**strength / self._norms ** (1 - strength), shift)
+
+    def _scaled(self, scale: Array, shift: Array | None) -> Rescaling:
+        return Rescaling(np.maximum(_normalised(scale), self._least).astype(np.float32), shift)
+
+    def _peaks(self, shift: Array | None, halves: int) -> Array:
+        centre = 0 if shift is None else shift
+        reaches = (np.maximum(t.high - centre, centre - t.low)[:halves] for t in self._tensors)
+        return np.asarray(np.max([_normalised(reach.max(axis=0)) for reach in reaches], axis=0))
+
+    def _awake(self, sizes: Array) -> Array:
+        """A channel that was nearly silent in these samples may not be so in others."""
+        usual = np.median(sizes * self._weights)
+        least = np.minimum(_SILENT * usual / self._weights, np.median(sizes))
+        return np.asarray(np.maximum(sizes, least))
+
+    @cached_property
+    def _spreads(self) -> Array:
+        return self._awake(_normalised(self._readers[0].rows[0].std(axis=0)))
+
+    @cached_property
+    def _norms(self) -> Array:
+        powers = (np.square(x.matrix[0]).sum(axis=1) * x.importance.sum() for x in self._readers)
+        return _normalised(np.sqrt(sum(powers)))
 
 
 def _normalised(values: Array) -> Array:

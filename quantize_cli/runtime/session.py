@@ -83,8 +83,11 @@ class Session:
         optimize: Optimize = "all",
         *,
         save_optimized: tuple[Path, Path] | None = None,
+        side_by_side: bool = False,
     ) -> None:
         options = _session_options(machine, optimize, save_optimized)
+        # A pattern is one more block for each run at once, beside what the first runs left.
+        options.enable_mem_pattern = not side_by_side
         if optimize in IMITATED and not isinstance(model, Path):
             model = with_float16_rounding(model)
             model = with_blockwise_inputs(model) if optimize == "blockwise" else model
@@ -157,4 +160,4 @@ def _reason(error: Exception) -> str:
 def worker_session(model: ir.Model | Path, machine: Machine, optimize: Optimize = "all") -> Session:
     """A session for many samples, which side by side use the cores better than one sample can."""
     threads = math.ceil(machine.threads / MOST_WORKERS)
-    return Session(model, replace(machine, threads=threads), optimize)
+    return Session(model, replace(machine, threads=threads), optimize, side_by_side=True)

@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import replace
 
 from quantize_cli.calibrate.collect import observe
-from quantize_cli.emit.ort_cpu.integer_attention import find_attentions
 from quantize_cli.graph.edit import name_of
 from quantize_cli.graph.rewrite import operand
 from quantize_cli.numerics.tensors import Feed
+from quantize_cli.plan.attention import find_attentions
 from quantize_cli.search.budget import OutOfRuns
 from quantize_cli.search.candidates import Proposal
 from quantize_cli.search.goal import Goal
@@ -21,7 +21,7 @@ _MEASURED_SAMPLES = 3
 
 def with_integer_attention(sensitivity: Sensitivity, proposal: Proposal, goal: Goal) -> Proposal:
     choices, candidates = proposal.choices, proposal.candidates
-    if not (candidates.may_score_in_integers and (names := _long_ones(sensitivity, proposal))):
+    if not (candidates.may_rewrite_attention and (names := _long_ones(sensitivity, proposal))):
         return proposal
     if sensitivity.candidates is not candidates:
         sensitivity = replace(sensitivity, candidates=candidates)

@@ -16,6 +16,8 @@ _AMPLE_DB = 30.0
 """A model that is this accurate is not slowed down for more."""
 _DB_FOR_TIME = 18
 """Each 1% of extra time must buy a hundredth of this."""
+_CHANCE_DB, _STEM_CHANCE_DB = 1.0, 0.3
+"""A smaller gain may be chance. A stem costs so little that a doubtful gain is taken too."""
 _STEM_SHARE = 0.1  # Of the multiplications. Convolutions with more are the model, not its stem.
 
 
@@ -39,14 +41,16 @@ def _with_float_stem(sensitivity: Sensitivity, choices: Choices, generates: bool
     finer = stored(choices, stem, "rounding its output cost more accuracy than it saved time")
     extra = share * candidates.costs.slowdown(draft.format.precision, PRECISIONS["weights"])
     is_wanted = generates or sensitivity.together_db(choices) < _AMPLE_DB
-    return finer if is_wanted and _pays(sensitivity, choices, finer, extra, generates) else choices
+    needed_db = _needed_db(extra, generates, _STEM_CHANCE_DB)
+    return finer if is_wanted and _gains(sensitivity, choices, finer, needed_db) else choices
 
 
-def _pays(
-    sensitivity: Sensitivity, choices: Choices, finer: Choices, extra_time: float, generates: bool
-) -> bool:
+def _needed_db(extra_time: float, generates: bool, least_db: float) -> float:
     # A loop's time goes into reading the weights for each token, and its errors are fed back.
-    needed_db = max(1.0, 0 if generates else _DB_FOR_TIME * extra_time)
+    return max(least_db, 0 if generates else _DB_FOR_TIME * extra_time)
+
+
+def _gains(sensitivity: Sensitivity, choices: Choices, finer: Choices, needed_db: float) -> bool:
     return sensitivity.together_db(finer) > sensitivity.together_db(choices) + needed_db
 
 
@@ -69,4 +73,5 @@ def _with_more_per_token(
         return max((choices, more), key=sensitivity.together_db)
     share = extra / (sum(work.values()) + 1)
     is_wanted = sensitivity.together_db(choices) < _AMPLE_DB
-    return more if is_wanted and _pays(sensitivity, choices, more, share, generates) else choices
+    needed_db = _needed_db(share, generates, _CHANCE_DB)
+    return more if is_wanted and _gains(sensitivity, choices, more, needed_db) else choices

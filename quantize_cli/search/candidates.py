@@ -13,6 +13,7 @@ from quantize_cli.emit.ort_cpu.integer_attention import score_in_integers
 from quantize_cli.emit.ort_cpu.resize_copies import resize_by_copies
 from quantize_cli.plan.costs import CostModel
 from quantize_cli.plan.draft import Draft
+from quantize_cli.plan.fused_attention import fusable_attentions
 from quantize_cli.plan.placement import place
 from quantize_cli.plan.types import Choices, Plan, RoundedLayer
 from quantize_cli.rounding.rounder import Rounder
@@ -43,7 +44,7 @@ class Candidates:
     """The Softmax nodes whose scores come from an integer product."""
 
     @property
-    def may_score_in_integers(self) -> bool:
+    def may_rewrite_attention(self) -> bool:
         fmt = self.draft.format
         suits = fmt.target.processors and fmt.precision.multiplies_bytes and not fmt.half
         return bool(self.any_operator and suits)
@@ -60,6 +61,10 @@ class Candidates:
         model, layers, target = self.draft.model, self.draft.layers, self.draft.format.target
         choices = self.draft.paired(choices)
         plan = place(model, layers, choices, target, self.draft.excluded)
+        if self.may_rewrite_attention and self.draft.format.own_operators:
+            apart = self.integer_attention | self.draft.excluded
+            fusable = fusable_attentions(model, layers, choices)
+            plan = replace(plan, fused={name: x for name, x in fusable if name not in apart})
         rounded = self.rounder.round_all(choices, self.ranges)
         written = emit(model, layers, plan, self.ranges, rounded)
         if self.integer_attention:

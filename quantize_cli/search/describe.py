@@ -15,8 +15,9 @@ from quantize_cli.search.candidates import Candidate, Proposal
 def layer_reports(
     proposal: Proposal, candidate: Candidate, kernels: Mapping[str, Kernel]
 ) -> Iterator[LayerReport]:
+    hosts = {name: x.layers[0] for x in candidate.plan.fused.values() for name in x.layers}
     for name, layer in proposal.candidates.draft.layers.items():
-        choice, kernel = candidate.plan.choices[name], kernels.get(name)
+        choice, kernel = candidate.plan.choices[name], kernels.get(hosts.get(name, name))
         rounded = candidate.rounded.get(name)
         yield LayerReport(
             name,

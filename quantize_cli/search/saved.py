@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from quantize_cli.calibrate.methods import METHODS
-from quantize_cli.emit.ort_cpu.integer_attention import find_attentions
 from quantize_cli.errors import InputError
+from quantize_cli.plan.attention import find_attentions
 from quantize_cli.plan.choose import possible
 from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.types import Choice
@@ -74,7 +74,7 @@ def read_saved(given: Any) -> Saved:
             return Saved(
                 method=method,
                 roomy=roomy,
-                refitted=stages,
+                refitted=[x for x in stages if isinstance(x, int)],
                 padded=padded,
                 integer_attention=list(map(str, attentions)),
                 layers={str(name): str(precision) for name, precision in layers.items()},
@@ -120,7 +120,7 @@ def with_saved_choices(proposal: Proposal, saved: Saved) -> Proposal:
         f"The saved choices leave out {len(new)} of the layers, such as {next(iter(new), '')}."
     )
     attentions = frozenset(saved.integer_attention)
-    if attentions and not candidates.may_score_in_integers:
+    if attentions and not candidates.may_rewrite_attention:
         raise InputError(f"The saved integer attention does not go with these options. {_REDO}")
     if gone := attentions and sorted(attentions - find_attentions(draft.model).keys()):
         raise InputError(f"The saved attention {gone[0]!r} is not in this model. {_REDO}")

@@ -42,7 +42,7 @@ def verified(
         speeds = check.speeds(file.path, *([pruned.model] if pruned else []))
         pruning = check.pruning(pruned, candidate.model, speeds[1:]) if pruned else None
         result = replace(check.result(answers, file.size, speeds), pruning=pruning)
-        result = check.with_second_look(result, model)
+        result = check.with_second_look(result, model, answers)
         # Where the task shows that the answers hold, the kernels have done no harm.
         holds = result.agreement and result.agreement.percent >= result.agreement.floor
         faults = [] if holds else check.kernel_faults(model, answers)

@@ -1,5 +1,6 @@
 """Accuracy, task score and speed of a model against the float one."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from quantize_cli.recipe.options import Gates
 from quantize_cli.result import DataSummary, OutputQuality, Pruning, Result, Size, Speed
 from quantize_cli.runtime.session import Optimize, RunError
 from quantize_cli.runtime.timing import speeds_against_first
-from quantize_cli.support.lazy import evenly
+from quantize_cli.support.lazy import chain, evenly
 from quantize_cli.support.progress import log
 from quantize_cli.tasks.choose import likely_flags
 from quantize_cli.tasks.judge import Judge
@@ -74,16 +75,16 @@ class Check:
     @property
     def judge(self) -> Judge:
         if "judge" not in self.memory:
-            self.memory["judge"] = self._judge_on(self.samples.check, self.samples.metric)
+            check, metric = self.samples.check, self.samples.metric
+            self.memory["judge"] = self.make_judge(self._reference(check), check, metric)
         return self.memory["judge"]
 
-    def _judge_on(self, samples: Sequence[Feed], metric: Metric | None) -> Judge:
+    def _reference(self, samples: Sequence[Feed]) -> Sequence[Feed]:
         how = reference_arithmetic(self.source.model)
         try:
-            reference = kept(self.driver.answers(self.source.model, samples, how, "checking"))
+            return kept(self.driver.answers(self.source.model, samples, how, "checking"))
         except RunError as error:
             raise unusable_sample(error) from error
-        return self.make_judge(reference, samples, metric)
 
     def refuse_useless_score(self) -> None:
         """Before any work: a gate on a score that the float model itself misses means nothing."""
@@ -110,7 +111,9 @@ class Check:
     def qualities(self, answers: Iterable[Feed]) -> tuple[OutputQuality, ...]:
         return () if self.samples.synthetic else self.judge.qualities(answers)
 
-    def with_second_look(self, result: Result, model: ir.Model | Path) -> Result:
+    def with_second_look(
+        self, result: Result, model: ir.Model | Path, answers: Iterable[Feed]
+    ) -> Result:
         """A few held-out samples can miss a bad tail. One among calibration's is real too."""
         samples = self.samples
         more = evenly(samples.calibration, max(_ENOUGH_SAMPLES - len(samples.check), 0))
@@ -118,8 +121,10 @@ class Check:
             return result
         if not self.judge.sqnr_steers or self.driver.machine.device:
             return result
-        judge = self._judge_on([*samples.check, *more], None)
-        wider = judge.qualities(self.driver.answers(model, judge.samples, self.arithmetic))
+        reference = chain([self.judge.reference, self._reference(more)])
+        judge = self.make_judge(reference, [*samples.check, *more], None)
+        others = self.driver.answers(model, more, self.arithmetic)
+        wider = judge.qualities(itertools.chain(answers, others))
         outputs = (
             replace(
                 own,

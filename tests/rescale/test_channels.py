@@ -92,3 +92,55 @@ def test_a_tied_table_is_stored_once(tied):
 def test_a_weight_that_two_layers_share_is_stored_once():
     model = run(CASES["shared_weight_and_bias"]()).model
     assert [w.ndim for w in initializers(model, onnx.TensorProto.INT8)].count(4) == 1
+
+
+def attention_with_loud_values(also_output=False, split=(0, 0, 4, 8)):
+    n = net()
+    x = n.input("x", TOKENS)
+    values = n.op("Add", n.op("MatMul", x, n.weight(32, 32, axis=1) * SPREAD), 5 * SPREAD)
+    q, k, v = (
+        n.op("Transpose", n.op("Reshape", y, split), perm=perm)
+        for y, perm in ((x, [0, 2, 1, 3]), (x, [0, 2, 3, 1]), (values, [0, 2, 1, 3]))
+    )
+    mixed = n.op("MatMul", n.op("Softmax", n.op("MatMul", q, k), axis=-1), v)
+    merged = n.op("Reshape", n.op("Transpose", mixed, perm=[0, 2, 1, 3]), TOKENS)
+    product = n.op("MatMul", merged, n.weight(32, 32, axis=1) / SPREAD[:, None])
+    if also_output:
+        n.output(values, TOKENS)
+    return n.done(n.op("Add", product, n.bias(32)), TOKENS)
+
+
+@pytest.mark.parametrize("also_output", [False, True])
+def test_smoothing_reaches_through_attention_into_the_values(also_output):
+    done, gain = gain_db(attention_with_loud_values(also_output), form="qdq")
+    assert gain > 15
+    assert bool({"Mul", "Sub"} & set(done.op_types)) == also_output
+
+
+def test_an_attention_that_mixes_channels_is_not_reached_through():
+    done = run(attention_with_loud_values(split=(0, -1, 2, 8)), form="qdq")
+    assert not any("left out" in note for note in done.result.notes)
+
+
+@pytest.mark.parametrize("branch_has_bias", [True, False])
+def test_a_shift_after_a_norm_is_undone_in_the_bias_of_the_residual_branch(branch_has_bias):
+    n = net()
+    h = n.op("LayerNormalization", n.input("x", TOKENS), np.ones(32, "f"), 60 * n.noise(32))
+    inner = n.op("Tanh", n.op("Mul", n.dense(h), 0.02))
+    branch = n.dense(inner) if branch_has_bias else n.op("MatMul", inner, n.weight(32, 32, axis=1))
+    done = run(n.done(n.op("Add", h, branch), TOKENS), form="qdq")
+    first = done.result.tensors[0]
+    assert (first.high - first.low < 20 and "Sub" not in done.op_types) == branch_has_bias
+    assert not any("left out" in note for note in done.result.notes)
+
+
+def test_a_channel_with_peaks_on_one_side_is_centred_on_its_range():
+    n = net()
+    shape, gain = (1, 64, 32), np.ones(32, "f")
+    h = n.op("Add", n.op("Mul", n.input("x", shape), gain), n.bias(32))
+    sides = np.resize(np.float32([1, -1]), 32)
+
+    def feed(_):
+        return {"x": sides * n.rng.random(shape, "f") ** 6}
+
+    assert gain_db(n.done(n.dense(h), shape, feed), form="qdq")[1] > 3

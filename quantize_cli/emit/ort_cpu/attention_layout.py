@@ -7,22 +7,14 @@ projections' shared input is turned instead: one copy, and mostly of 8-bit codes
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.emit.writer import Writer
-from quantize_cli.graph.edit import (
-    attribute,
-    constant,
-    is_constant,
-    is_op,
-    name_of,
-    rank,
-    sole_reader,
-)
+from quantize_cli.graph.edit import attribute, name_of
 from quantize_cli.graph.rewrite import operand
+from quantize_cli.plan.attention import Projection, projection_of
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.types import Choice
 
@@ -30,22 +22,14 @@ _TOKENS_FIRST = [1, 0, 2]
 _TURNED = {(0, 2, 1, 3): [1, 2, 0, 3], (0, 2, 3, 1): [1, 2, 3, 0]}
 
 
-class _Projection(NamedTuple):
-    layer: ir.Node
-    reshape: ir.Node
-    transpose: ir.Node
-    heads: list[int]
-    """Their number and width."""
-
-
 def put_tokens_first(writer: Writer, layers: Mapping[str, Layer]) -> None:
     """Comes after the activations are written, and before the layers are."""
-    readers: defaultdict[object, list[_Projection | None]] = defaultdict(list)
+    readers: defaultdict[object, list[Projection | None]] = defaultdict(list)
     for name, layer in layers.items():
         node = writer.nodes[name]
         if layer.kind == "dense" and _may_turn(writer.plan.choices[name]):
             readers[node.inputs[0], node.graph, writer.plan.choices[name].fuse_bias].append(
-                _projection(node, layer)
+                projection_of(node, layer)
             )
     for group in readers.values():
         projections = [projection for projection in group if projection is not None]
@@ -67,38 +51,7 @@ def _may_turn(choice: Choice) -> bool:
     return choice.spec.is_integer and choice.writer != "qdq"
 
 
-def _projection(node: ir.Node, layer: Layer) -> _Projection | None:
-    reshape = sole_reader(node.outputs[0])
-    if reshape is not None and layer.bias is not None and reshape.name == layer.bias.node:
-        reshape = sole_reader(reshape.outputs[0])
-    if reshape is None or not is_op(reshape, "Reshape") or rank(node.outputs[0]) != 3:
-        return None
-    transpose, target = sole_reader(reshape.outputs[0]), constant(reshape.inputs[1])
-    if transpose is None or not is_op(transpose, "Transpose") or target is None:
-        return None
-    if tuple(attribute(transpose, "perm", ())) not in _TURNED or not _is_multiplied(transpose):
-        return None
-    heads = _heads(target.tolist(), list(node.outputs[0].shape or ()), layer.weight.shape[-1])
-    return _Projection(node, reshape, transpose, heads) if heads else None
-
-
-def _heads(target: list[int], sizes: list[object], width: int) -> list[int] | None:
-    """The last two sizes of a target that splits the last axis and changes no other."""
-    if len(target) != 4:
-        return None
-    kept = sum(target[axis] in (0, sizes[axis]) for axis in (0, 1))
-    splits = min(target[2:]) > 0 and target[2] * target[3] == width
-    return target[2:] if 0 not in target[2:] and (kept == 2 or (kept and splits)) else None
-
-
-def _is_multiplied(transpose: ir.Node) -> bool:
-    reader = sole_reader(transpose.outputs[0])
-    if reader is not None and is_op(reader, "Mul", "Div") and any(map(is_constant, reader.inputs)):
-        reader = sole_reader(reader.outputs[0])
-    return is_op(reader, "MatMul")
-
-
-def _turn(writer: Writer, projection: _Projection, x: ir.Value) -> None:
+def _turn(writer: Writer, projection: Projection, x: ir.Value) -> None:
     layer, reshape, transpose, heads = projection
     layer.replace_input_with(0, x)
     reshape.replace_input_with(1, writer.before(reshape).const(np.array([0, 0, *heads], np.int64)))
