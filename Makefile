@@ -21,7 +21,7 @@ bench: $(VENV)/installed-bench
 # Said before the long install, not after it.
 ifneq ($(filter bench,$(MAKECMDGOALS)),)
 ifndef DATA
-$(error Name the folder of benchmark data: make bench DATA=path (see docs/benchmarks.md))
+$(error Name the folder of benchmark data: make bench DATA=path (see docs/benchmarking.md))
 endif
 endif
 

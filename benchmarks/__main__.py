@@ -1,6 +1,5 @@
 """The benchmark's command line."""
 
-import os
 import platform
 import re
 from functools import partial
@@ -10,19 +9,21 @@ from pathlib import Path
 import click
 
 from benchmarks import page
+from benchmarks.listings import Listing
 from benchmarks.subjects import SUBJECTS
-from benchmarks.suites import SUITES
+from benchmarks.suites import SUITES, Row
 from benchmarks.trial import CORES
 from benchmarks.workspace import ROOT, Workspace, noting_failure, write_record
 
 TOOLS = sorted({item.name for suite in SUITES.values() for item in suite.rows})
 STAGES = ("build", "quality", "speed")
-PACKAGES = ("quantize-cli", "onnxruntime", "nncf", "onnxsim", "openvino")
 FOLDER = partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
 
 
 @click.command()
-@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarks.md.")
+@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarking.md.")
+@click.option("--sources", type=FOLDER(exists=True), help="For whole jobs and real runtimes.")
+@click.option("--exports", type=FOLDER(exists=True), help="For folders.")
 @click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
 @click.option("--suite", type=click.Choice(SUITES), multiple=True)
 @click.option("--model", type=click.Choice(SUBJECTS), multiple=True)
@@ -31,6 +32,8 @@ FOLDER = partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
 @click.option("--quick", is_flag=True, help="A few samples, to test the benchmark itself.")
 def main(
     data: Path,
+    sources: Path | None,
+    exports: Path | None,
     work: Path,
     suite: tuple[str, ...],
     model: tuple[str, ...],
@@ -41,26 +44,40 @@ def main(
     """Measure what is missing or out of date, then rewrite the tables in docs/benchmarks.md."""
     absent = [name for name in ("photos", "text", "speech", "models") if not (data / name).is_dir()]
     if absent:
-        raise click.UsageError(f"{data} lacks {', '.join(absent)}: see docs/benchmarks.md.")
-    space, machine = Workspace(data, work, quick, frozenset(redo)), describe_machine()
+        raise click.UsageError(f"{data} lacks {', '.join(absent)}: see docs/benchmarking.md.")
+    space, machine = (
+        Workspace(data, work, quick, frozenset(redo), sources, exports),
+        describe_machine(),
+    )
     chosen = [
         (name, item)
         for name in suite or SUITES
         for item in SUITES[name].rows
         if (not model or item.model in model) and (not tool or item.name in tool)
     ]
+    lacking = {name: why for name, item in chosen if (why := _lacks(item, space))}
+    for name, why in lacking.items():
+        click.echo(f"Leaving out {name}: {why}.")
+    chosen = [(name, item) for name, item in chosen if name not in lacking]
     if not chosen:
         raise click.UsageError("No row has that suite, model and tool.")
     try:
         for index, (name, item) in enumerate(sorted(chosen, key=lambda pair: pair[1].last), 1):
             row = noting_failure(partial(item.measure, space))() | {"machine": machine}
             write_record(page.row_path(space, name, item), row)
-            subject, title, *figures = page.cells(name, item, row)
-            named = zip(SUITES[name].columns, figures, strict=True)
-            summary = row.get("error") or ", ".join(f"{key} {cell}" for key, cell in named if cell)
-            click.echo(f"[{index}/{len(chosen)}] {name}: {subject} {title}: {summary}")
+            for subject, title, *figures in page.lines(name, item, row):
+                named = zip(SUITES[name].columns, figures, strict=True)
+                summary = ", ".join(f"{key} {cell}" for key, cell in named if cell)
+                click.echo(f"[{index}/{len(chosen)}] {name}: {subject} {title}: {summary}")
     finally:
         click.echo(f"Wrote {page.publish(space)}")
+
+
+def _lacks(item: Row, space: Workspace) -> str | None:
+    if not isinstance(item, Listing):
+        return None
+    absent = [name for name in item.folders if getattr(space, name) is None]
+    return "it has no quick form" if space.quick else f"it needs --{absent[0]}" if absent else None
 
 
 def describe_machine() -> str:
@@ -70,10 +87,7 @@ def describe_machine() -> str:
     processor = named[1] if named else platform.machine()
     if "avx2" in text:
         processor += ", VNNI" if "vnni" in text else ", AVX2 without VNNI"
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
-    system = f"{platform.system()}, Python {platform.python_version()}"
-    return f"{processor}; {CORES} cores, {memory:.0f} GiB; {system}; {packages}"
+    return f"{processor}, {CORES} cores, onnxruntime {version('onnxruntime')}"
 
 
 if __name__ == "__main__":

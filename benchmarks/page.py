@@ -1,13 +1,12 @@
-"""Fills the marked blocks of the page with the rows measured so far, and draws its chart."""
+"""Fills the block of each suite that has been measured in full, and draws the page's chart."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks.probes import Probe
 from benchmarks.subjects import SUBJECTS
-from benchmarks.suites import HEADLINE, SUITES
-from benchmarks.trial import Trial, slug
+from benchmarks.suites import HEADLINE, SUITES, Row
+from benchmarks.trial import slug
 from benchmarks.workspace import ROOT, Record, Workspace, read_record
 
 PAGE = ROOT / "docs/benchmarks.md"
@@ -32,19 +31,20 @@ COLUMNS = {
     "Calibration s": "{calibration_s:.2f}",
     "Ratio": "{ratio:.2f}",
     "Largest difference": "{difference:.2g}",
+    "Figures": "{figures}",
 }
+_TEXT = ("Figures", "Times as fast as")
+_NAMING = ("job", "model"), ("runtime", "file", "flags", "padding")
 MARKERS = {
     "ours": "*",
     "minmax": "o",
-    "entropy": "x",
-    "percentile": "+",
     "dynamic": "s",
     "nncf": "^",
-    "onnxsim": "D",
+    "optimized": "D",
 }
 
 
-def row_path(space: Workspace, suite: str, item: Trial | Probe) -> Path:
+def row_path(space: Workspace, suite: str, item: Row) -> Path:
     return space.results / "rows" / suite / f"{slug(f'{item.model} {item.title}')}.json"
 
 
@@ -54,30 +54,45 @@ def publish(space: Workspace) -> Path:
         name: [(item, read_record(row_path(space, name, item))) for item in suite.rows]
         for name, suite in SUITES.items()
     }
-    blocks = {name: _table(name, measured) for name, measured in rows.items()}
-    blocks["machine"] = _machines([row for measured in rows.values() for _, row in measured])
+    whole = {name: found for name, found in rows.items() if all(row for _, row in found)}
+    blocks = {name: _table(name, measured) for name, measured in whole.items()}
     page = space.results / PAGE.name if space.quick else PAGE
-    drawn = [(item, row) for item, row in rows["peers"] if "speedup" in row]
-    if drawn:
+    if drawn := [(item, row) for item, row in whole.get("peers", ()) if "speedup" in row]:
         _draw(drawn, page.with_name(CHART))
-    blocks["chart"] = f"![SQNR against speed-up, for each tool]({CHART})" if drawn else ""
     page.write_text(fill(PAGE.read_text(encoding="utf-8"), blocks), encoding="utf-8")
     return page
 
 
 def fill(text: str, blocks: Mapping[str, str]) -> str:
+    """Any other block stays as it is."""
+
     def block(match: re.Match[str]) -> str:
-        return f"<!-- {match[1]} -->\n\n{blocks[match[1]]}\n\n<!-- end -->"
+        found = blocks.get(match[1])
+        return match[0] if found is None else f"<!-- {match[1]} -->\n\n{found}\n\n<!-- end -->"
 
     return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", block, text, flags=re.DOTALL)
 
 
-def cells(suite: str, item: Trial | Probe, row: Record) -> list[str]:
+def lines(suite: str, item: Row, row: Record) -> list[list[str]]:
+    if "lines" not in row:
+        return [cells(suite, item, row)]
+    return [_listed(line) for line in row["lines"]]
+
+
+def _listed(line: Record) -> list[str]:
+    subject, tool = (" ".join(str(line[x]) for x in keys if x in line) for keys in _NAMING)
+    figures = "; ".join(
+        f"{key.replace('_', ' ')} {value:.4g}"
+        for key, value in line.items()
+        if isinstance(value, int | float)
+    )
+    return [subject, tool, f"failed: {_one_line(line['error'])}" if "error" in line else figures]
+
+
+def cells(suite: str, item: Row, row: Record) -> list[str]:
     subject = SUBJECTS.get(item.model)
     fields = row | {"task": subject.task.name if subject else ""}
     figures = [_cell(COLUMNS[column], fields) for column in SUITES[suite].columns]
-    if not row:
-        figures[0] = "not run"
     if "error" in row:
         figures[0] = f"failed: {_one_line(row['error'])}"
     return [subject.title if subject else "", item.title, *figures]
@@ -95,23 +110,22 @@ def _one_line(error: str) -> str:
     return "`" + " ".join(re.sub("[|`]", " ", without_folders).split())[:120] + "`"
 
 
-def _table(suite: str, measured: list[tuple[Trial | Probe, Record]]) -> str:
+def _table(suite: str, measured: list[tuple[Row, Record]]) -> str:
     columns = SUITES[suite].columns
-    lines = [["Model", "Tool", *columns], ["---", "---", *["--:"] * len(columns)]]
+    table = [
+        ["Model", "Tool", *columns],
+        ["---", "---", *("---" if x in _TEXT else "--:" for x in columns)],
+    ]
     previous = None
     for item, row in measured:
-        model, *rest = cells(suite, item, row)
-        lines.append(["" if model == previous else model, *rest])
-        previous = model
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        for model, *rest in lines(suite, item, row):
+            table.append(["" if model == previous else model, *rest])
+            previous = model
+    machines = "; ".join(sorted({row["machine"] for _, row in measured}))
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in table), "", f"On {machines}."])
 
 
-def _machines(rows: list[Record]) -> str:
-    machines = sorted({row["machine"] for row in rows if row})
-    return "\n".join(f"- {machine}" for machine in machines) or "Nothing has been measured yet."
-
-
-def _draw(measured: list[tuple[Trial | Probe, Record]], path: Path) -> None:
+def _draw(measured: list[tuple[Row, Record]], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -125,12 +139,12 @@ def _draw(measured: list[tuple[Trial | Probe, Record]], path: Path) -> None:
     for item, row in measured:
         colour = f"C{list(MARKERS).index(item.name)}"
         size = 16 if item.name == "ours" else 7
-        (legend[item.title.split(",")[0].strip("`")],) = panels[item.model].plot(
+        (legend[item.title.strip("`")],) = panels[item.model].plot(
             row["speedup"], row["sqnr_db"], MARKERS[item.name], color=colour, markersize=size
         )
         panels[item.model].margins(0.12)
     figure.supxlabel("Speed-up over float", fontsize=11)
     figure.supylabel("Output SQNR, dB", fontsize=11)
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, frameon=False)
     with matplotlib.rc_context({"svg.hashsalt": "fixed", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -1,4 +1,4 @@
-"""Our result against each peer's that keeps the task score, timed head to head.
+"""Our result against each fast peer's, timed head to head.
 
 Speed-ups over float that were taken minutes apart differ by more than these results do.
 """
@@ -12,24 +12,25 @@ from benchmarks.trial import CORES, Trial
 from benchmarks.workspace import FeedFolder, Record, Workspace
 
 KEPT = 0.99
-RACE_S = 8.0
+LOSES = "†"
+RACE_S = 6.0
 LEAST_SPEEDUP = 1.2
 """A peer under this is not worth a race."""
 
 
 def head_to_head(space: Workspace, model: str, ours: Trial, peers: Sequence[Trial]) -> Record:
-    feed = FeedFolder(prepare(space, model).folder / "calibration")[0]
-    ours.measure(space)
+    feed, row = FeedFolder(prepare(space, model).folder / "calibration")[0], ours.measure(space)
     own = partial(runtimes.load(ours.output(space), "cpu", CORES), feed)
     ratios = {}
     for peer in peers:
-        row = peer.measure(space)
-        if keeps_score(row, SUBJECTS[model].task) and row["speedup"] >= LEAST_SPEEDUP:
+        figures = peer.measure(space)
+        if figures.get("speedup", 0) >= LEAST_SPEEDUP:
             theirs = partial(runtimes.load(peer.output(space), "cpu", CORES), feed)
             timing = runtimes.interleave(theirs, own, 0 if space.quick else RACE_S)
-            ratios[peer.tool.title] = timing["speedup"]
+            mark = "" if keeps_score(figures, SUBJECTS[model].task) else LOSES
+            ratios[peer.tool.title + mark] = timing["speedup"]
     listed = (f"{ratios[title]:.3f}x {title}" for title in sorted(ratios, key=ratios.__getitem__))
-    return {"ratios": "; ".join(listed) or "no such peer"}
+    return row | {"ratios": "; ".join(listed) or "no such peer"}
 
 
 def keeps_score(row: Record, task: tasks.Task) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks import peers, probes, race
+from benchmarks.listings import Listing
 from benchmarks.probes import Probe
 from benchmarks.runtimes import Runtime
 from benchmarks.subjects import SUBJECTS
@@ -22,6 +23,9 @@ PERCENTILE = _onnxruntime("percentile", "streamed percentile", "Percentile")
 DYNAMIC = Peer(
     "dynamic", "onnxruntime dynamic", "onnxruntime", peers.onnxruntime_dynamic, needs_repair=False
 )
+OPTIMIZED = Peer(
+    "optimized", "onnxruntime optimizer, dynamic", "onnxruntime", peers.onnxruntime_optimized
+)
 NBITS = Peer(
     "nbits", "onnxruntime MatMulNBits", "onnxruntime", peers.onnxruntime_int4, {"block_size": 64}
 )
@@ -32,6 +36,7 @@ ONNXSIM_ENTROPY = Peer(
 )
 
 DEFAULT = Ours()
+OWN_OPERATORS = Ours("--form ort")
 FAST_KL = Ours("--method kl --effort fast")
 FROM_SOUND = Ours(data="--data {files}", remark="from WAV files")
 PRUNED = Ours("--prune-tokens 0.7")
@@ -40,6 +45,7 @@ FLOAT8 = Ours("--target tensorrt --activations float8")
 INT4 = Ours("--weights int4 --block-size 64")
 
 HEADLINE = ("resnet18", "minilm", "distilbert", "resnet50", "distilgpt2", "vit")
+ENCODERS = ("minilm", "distilbert", "vit")
 SMALL = (
     "mnist_cntk",
     "ultraface_rfb320",
@@ -58,28 +64,38 @@ FEW = 16
 
 QUALITY = ("Score", "Float score", "SQNR dB", "Smaller")
 COST = ("Time s", "Peak MB")
+FIGURES = ("Figures",)
 USUAL = (*QUALITY, "Speed-up", *COST)
+
+
+Row = Trial | Probe | Listing
 
 
 @dataclass(frozen=True)
 class Suite:
     columns: Sequence[str]
-    rows: Sequence[Trial | Probe]
+    rows: Sequence[Row]
 
 
 def _against_peers(model: str) -> list[Trial]:
-    transformer = SUBJECTS[model].transformer
-    samples = FEW if transformer else None  # with all, these three take minutes each
+    rivals = MINMAX, NNCF, DYNAMIC, *[OPTIMIZED] * SUBJECTS[model].transformer
+    return [Trial(model, tool) for tool in (DEFAULT, *rivals)]
+
+
+def _slower_peers(model: str) -> list[Trial]:
+    samples = FEW if SUBJECTS[model].transformer else None  # with all, these take minutes each
+    return [Trial(model, tool, samples, last=True) for tool in (ENTROPY, PERCENTILE, ONNXSIM)]
+
+
+def _race(model: str, tool: Ours) -> Probe:
+    ours, others = Trial(model, tool), _against_peers(model)[1:]
+    return Probe(model, ours.title, partial(race.head_to_head, ours=ours, peers=others))
+
+
+def _listings(module: str, names: str, *folders: str, flag: str = "") -> list[Listing]:
     return [
-        *(Trial(model, tool) for tool in (DEFAULT, MINMAX, NNCF)),
-        Trial(model, DYNAMIC, last=not transformer),
-        *(Trial(model, tool, samples, last=True) for tool in (ENTROPY, PERCENTILE, ONNXSIM)),
+        Listing(module, f"{flag} {x}".strip(), ("data", "work", *folders)) for x in names.split()
     ]
-
-
-def _race(model: str) -> Probe:
-    ours, *others = _against_peers(model)
-    return Probe(model, ours.title, partial(race.head_to_head, ours=ours, peers=others), last=True)
 
 
 def _against_default(model: str, tool: Ours) -> Probe:
@@ -100,7 +116,15 @@ def _for_target(model: str, target: str) -> Trial:
 
 SUITES = {
     "peers": Suite(USUAL, [trial for model in HEADLINE for trial in _against_peers(model)]),
-    "race": Suite(("Times as fast as",), [_race(model) for model in HEADLINE]),
+    "race": Suite(
+        ("SQNR dB", "Times as fast as"),
+        [
+            _race(model, tool)
+            for model in HEADLINE
+            for tool in (DEFAULT, *[OWN_OPERATORS] * (model in ENCODERS))
+        ],
+    ),
+    "others": Suite(USUAL, [trial for model in HEADLINE for trial in _slower_peers(model)]),
     "kl": Suite(
         (*QUALITY, "Speed-up", "In integers", "Set by KL", *COST),
         [
@@ -116,7 +140,7 @@ SUITES = {
                 _against_default(x, Ours("--method kl"))
                 for x in ("minilm", "distilbert", "distilgpt2")
             ),
-            _against_default("lstm-512", Ours("--form ort")),
+            _against_default("lstm-512", OWN_OPERATORS),
         ],
     ),
     "calibration": Suite(
@@ -203,4 +227,16 @@ SUITES = {
             Trial("large", DEFAULT, timed=False, last=True),
         ],
     ),
+    "jobs": Suite(FIGURES, _listings("jobs", "yolox detr ocr wav2vec2 cranfield dtln", "sources")),
+    "floors": Suite(
+        FIGURES,
+        _listings(
+            "jobs", "yolox resnet18 distilbert ocr distilgpt2 sts", "sources", flag="--floors"
+        ),
+    ),
+    "folders": Suite(FIGURES, _listings("folders", "smollm2 whisper t5", "exports")),
+    "runtimes": Suite(
+        FIGURES, _listings("elsewhere", "qnn arm web openvino reference variants", "sources")
+    ),
+    "costs": Suite(FIGURES, [Listing("kernels")]),
 }

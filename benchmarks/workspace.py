@@ -25,6 +25,8 @@ class Workspace:
     work: Path
     quick: bool = False
     redo: frozenset[str] = frozenset()
+    sources: Path | None = None
+    exports: Path | None = None
     redone: set[Path] = field(default_factory=set)  # suites share rows, and redo each only once
 
     @property

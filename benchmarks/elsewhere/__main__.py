@@ -114,7 +114,7 @@ def _closeness(model: Path, found: elsewhere.Outputs, feeds: Sequence[Feed]) -> 
 
 @click.command()
 @click.argument("names", type=click.Choice([*TRIED, "variants"]), nargs=-1, required=True)
-@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarks.md.")
+@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarking.md.")
 @click.option("--sources", type=FOLDER(exists=True), required=True, help="The same.")
 @click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
 @click.option("--model", "only", multiple=True, help="Leave the other models out.")

@@ -80,7 +80,7 @@ CASES = {case.__name__: case for case in (whisper, smollm2, t5)}
 
 @click.command()
 @click.argument("names", type=click.Choice(CASES), nargs=-1, required=True)
-@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarks.md.")
+@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarking.md.")
 @click.option("--exports", type=FOLDER(exists=True), required=True, help="The same.")
 @click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
 @click.option("--keep", is_flag=True, help="Score the folders that an earlier run wrote.")

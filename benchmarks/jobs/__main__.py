@@ -41,7 +41,7 @@ FOLDER = partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
 
 @click.command()
 @click.argument("names", type=click.Choice(JOBS), nargs=-1, required=True)
-@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarks.md.")
+@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarking.md.")
 @click.option("--sources", type=FOLDER(exists=True), required=True, help="The same.")
 @click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
 @click.option(
@@ -89,7 +89,7 @@ def _measured(name: str, job: Job, folder: Path, also: tuple[Path, ...]) -> Iter
     ours, started = folder / "ours.onnx", time.perf_counter()
     result = _tool(job.model, "--data", job.data, *job.flags, "-o", ours)
     seconds = time.perf_counter() - started
-    yield {"seconds": seconds, "warnings": result["warnings"], "printed": _printed(result)}
+    yield {"file": "ours", "seconds": seconds, "warnings": result["warnings"]}
     files = {
         "float": job.model,
         "ours": ours,
@@ -104,7 +104,7 @@ def _measured(name: str, job: Job, folder: Path, also: tuple[Path, ...]) -> Iter
         size = job.model.stat().st_size / file.stat().st_size
         row = {"file": title, "smaller": size, "speedup": float(np.median(times[:, 0] / own))}
         yield row | (job.score(file) if job.score and row["speedup"] > HOPELESS else {})
-    yield {"file": "ours", "compare": _compared(job, ours)}
+    yield {"file": "ours", "printed": _compared(job, ours)}
 
 
 def _peers(name: str, job: Job, folder: Path) -> dict[str, Path]:

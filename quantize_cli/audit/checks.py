@@ -18,7 +18,8 @@ from quantize_cli.audit.view import (
     tensor_of,
 )
 from quantize_cli.audit.weights import has_wrong_axis, may_saturate
-from quantize_cli.graph.edit import attribute, input_at
+from quantize_cli.graph.edit import attribute, input_at, is_op, sole_reader
+from quantize_cli.numerics.weights import PAIR_LIMIT
 from quantize_cli.plan.operators import NORMS, SAME_SCALE, WEIGHTED
 from quantize_cli.plan.targets import Target
 
@@ -61,7 +62,17 @@ def wrong_axes(subject: Subject) -> Offenders:
 
 
 def signed_activations(subject: Subject) -> Offenders:
-    return (node for node in subject.on_activations(Q) if code_type(node) == _T.INT8)
+    signed = (node for node in subject.on_activations(Q) if code_type(node) == _T.INT8)
+    return (node for node in signed if not _is_held_pair_safe(node.outputs[0]))
+
+
+def _is_held_pair_safe(codes: ir.Value) -> bool:
+    """Codes that are clipped to half of their range may stand in a weight's place."""
+    clip = sole_reader(codes)
+    bounds = (
+        [array_of(input_at(clip, i)) for i in (1, 2)] if clip and is_op(clip, "Clip") else [None]
+    )
+    return all(x is not None and abs(x.item()) <= PAIR_LIMIT // 2 for x in bounds)
 
 
 def unsigned_activations(subject: Subject) -> Offenders:

@@ -21,8 +21,8 @@ from quantize_cli.numerics.weights import WeightFormat, dequantize, fit_grid, ro
 
 _LEAST_GAIN = 1.03  # Each added part must cut the error by more than chance does.
 _SILENT = 0.5  # Less lets quiet channels grow further, and clip when they wake.
-_LEVELS = (0.9, 1.4)
-_SPREAD_STRENGTHS = (0.5, 0.75)
+_LEVELS, _SPREAD_STRENGTHS = (0.9, 1.4), (0.5, 0.75)  # More find little, and cost time.
+_ROWS_FOR_A_CLOSE_FIT = 128  # The extremes of fewer are chance, and other samples would clip.
 _WEIGHT_ERROR_LEFT = 0.4
 """About what error-feedback rounding leaves of the weights' error."""
 
@@ -207,8 +207,9 @@ class _Rules:
         for shift in [None, median][: 1 + shifts]:
             yield partial(self._unscaled, shift)
             yield from (partial(self._by_strength, shift, strength) for strength in strengths)
-        if all(reader.by_row for reader in self._readers):
-            for centred in {False, shifts}:
+        if all(x.by_row and x.rows.shape[1] >= _ROWS_FOR_A_CLOSE_FIT for x in self._readers):
+            # Without a bias, a shift costs a node, and an offset adds to the weights' error.
+            for centred in {False, shifts and all(x.corrects_mean for x in self._readers)}:
                 yield from (partial(self._filled, centred, level) for level in _LEVELS)
             yield from (partial(self._by_spread, median, x) for x in _SPREAD_STRENGTHS if tokens)
 

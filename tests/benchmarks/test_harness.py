@@ -3,9 +3,9 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import meter, page, race, tasks
+from benchmarks import listings, meter, page, race, tasks
 from benchmarks.suites import SUITES
-from benchmarks.workspace import Workspace
+from benchmarks.workspace import Workspace, write_record
 
 
 def test_a_stage_runs_again_only_when_its_key_changes_or_it_is_redone(tmp_path):
@@ -54,7 +54,7 @@ def test_perplexity_scores_each_next_token():
 def test_the_page_has_a_place_for_every_suite():
     filled = page.fill(
         page.PAGE.read_text(encoding="utf-8"),
-        {name: f"<{name}>" for name in (*SUITES, "machine", "chart")},
+        {name: f"<{name}>" for name in SUITES},
     )
     assert [name for name in SUITES if f"<{name}>" not in filled] == []
 
@@ -71,3 +71,26 @@ def test_the_page_has_a_place_for_every_suite():
 def test_only_a_peer_that_keeps_the_score_is_raced(task, score, races):
     assert race.keeps_score({"score": score, "float_score": 80}, task) == races
     assert not race.keeps_score({"error": "exit 1"}, task)
+
+
+def test_a_suite_is_published_whole_and_with_its_processor_or_not_at_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "PAGE", tmp_path / "page.md")
+    page.PAGE.write_text("<!-- float8 -->old<!-- end -->")
+    space = Workspace(tmp_path, tmp_path)
+    for item in SUITES["float8"].rows:
+        assert "old" in page.publish(space).read_text()
+        write_record(page.row_path(space, "float8", item), {"sqnr_db": 31.4, "machine": "a Z80"})
+    text = page.publish(space).read_text()
+    assert ("old" in text, text.count("31.4"), "On a Z80." in text) == (False, 2, True)
+
+
+def test_the_lines_that_a_command_prints_of_one_file_become_one_row():
+    printed = """a banner
+{"job": "yolox", "file": "ours", "seconds": 61.25, "warnings": []}
+{"job": "yolox", "file": "float", "mAP": 33.791}
+{"job": "yolox", "file": "ours", "printed": {"float_score": 33.8, "agreement": null}}"""
+    row = {"lines": listings.merged(printed)}
+    assert page.lines("jobs", SUITES["jobs"].rows[0], row) == [
+        ["yolox", "ours", "seconds 61.25; printed float score 33.8"],
+        ["yolox", "float", "mAP 33.79"],
+    ]

@@ -336,20 +336,26 @@ def prompt_logits(path, ids, mask=None):
 
 
 def translations(folder, rows, most=12):
-    """Greedy, and never through the cache: each step starts over."""
+    """Greedy. Each step starts over, unless later steps have a file of their own."""
     encoder = session(folder / "encoder_model.onnx")
-    decoder = session(min(folder.glob("decoder_model*.onnx")))
+    first = session(min(folder.glob("decoder_model*.onnx")))
+    later = next(map(session, folder.glob("decoder_with_past_model.onnx")), None)
     for row in rows:
         (states,) = encoder.run(
             None, {"input_ids": row[None], "attention_mask": np.ones_like(row)[None]}
         )
         tokens, empty = [START], np.zeros((1, HEADS, 0, SIZE), np.float32)
+        cache = {}
         while len(tokens) <= most and tokens[-1] != END:
-            known = {
-                "input_ids": np.array([tokens]),
+            decoder = later if cache else first
+            known = cache | {
+                "input_ids": np.array([tokens[-1:] if cache else tokens]),
                 "encoder_hidden_states": states,
                 "use_cache_branch": np.array([False]),
             }
             feed = {x.name: known.get(x.name, empty) for x in decoder.get_inputs()}
-            tokens.append(int(decoder.run(["logits"], feed)[0][0, -1].argmax()))
+            names = (x.name.replace("present", "past_key_values") for x in decoder.get_outputs())
+            found = dict(zip(names, decoder.run(None, feed), strict=True))
+            tokens.append(int(found.pop("logits")[0, -1].argmax()))
+            cache |= found if later else {}
         yield " ".join(f"w{n}" for n in tokens[1:])

@@ -63,7 +63,9 @@ def _key_codes(build: Builder, keys: ir.Value) -> tuple[ir.Value, ir.Value]:
     spreads = build.op("Max", spreads, _LEAST_SPREAD)
     shares = build.op("Div", build.op("Sub", rows, lows), spreads)
     step, lowest = np.float32(1 / PAIR_LIMIT), np.int8(-PAIR_LIMIT // 2)
-    codes, shape = build.op("QuantizeLinear", shares, step, lowest), build.op("Shape", keys)
+    # The Clip changes no code, but shows any reader of the file that none can overflow.
+    codes = build.op("Clip", build.op("QuantizeLinear", shares, step, lowest), lowest, -lowest)
+    shape = build.op("Shape", keys)
     leading = build.op("Slice", shape, np.array([0]), np.array([2]))
     by_channel = build.op("Concat", leading, np.array([1, -1]), axis=0)
     return build.op("Reshape", codes, shape), build.op("Reshape", spreads, by_channel)

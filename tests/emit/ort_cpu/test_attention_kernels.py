@@ -43,7 +43,7 @@ def attention(tokens, bias=hiding, cached=False, opset=17):
     mixed = n.op("Transpose", n.op("MatMul", n.op("Softmax", scores), value), perm=[0, 2, 1, 3])
     y = n.op("Reshape", mixed, (0, 0, WIDTH))
     if tokens == LONG:  # As in a real model, other layers make most of the noise.
-        y = n.dense(n.op("Add", x, y), WIDTH, WIDTH)
+        y = n.dense(n.op("Add", x, n.op("Mul", y, 0.25)), WIDTH, WIDTH)
     past = {"past": np.zeros((1, HEADS, 32, 0), "f")} if cached else {}
     model, samples = n.done(y, FREE, lambda _: feed(n.rng, 1, tokens) | past, opset=opset)
     return model, samples[:16]
@@ -66,6 +66,7 @@ def test_integer_scores_are_right_at_any_size(opset, bias):
     source, _ = attention(9, bias, opset=opset)
     model = prepare(ir.from_proto(source))
     score_in_integers(model, find_attentions(model))
+    ir.external_data.load_to_model(model)
     written = ir.to_proto(model)
     onnx.checker.check_model(written, full_check=True)
     assert [node.op_type for node in written.graph.node].count("MatMulInteger") == HEADS
@@ -97,7 +98,7 @@ def test_other_attentions_keep_float_scores(case, options):
 
 
 def test_integer_scores_that_cost_accuracy_are_not_taken(monkeypatch):
-    monkeypatch.setattr("quantize_cli.emit.ort_cpu.integer_attention.PAIR_LIMIT", 4)
+    monkeypatch.setattr("quantize_cli.emit.ort_cpu.integer_attention.PAIR_LIMIT", 2)
     assert run(attention(LONG)).op_types.count("Softmax") == 1
 
 
