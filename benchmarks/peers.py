@@ -65,14 +65,15 @@ def onnxruntime_dynamic(model: Path, feeds: FeedFolder, output: Path, transforme
     quantize_dynamic(model, output, per_channel=True, reduce_range=True)
 
 
-def onnxruntime_optimized(model: Path, feeds: FeedFolder, output: Path, transformer: bool) -> None:
-    """The dynamic recipe after the transformer optimizer, with the model type that fuses most."""
+def onnxruntime_optimized(
+    model: Path, feeds: FeedFolder, output: Path, transformer: bool, kind: str
+) -> None:
+    """The dynamic recipe after the transformer optimizer."""
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
-    rivals = (optimize_model(str(model), kind, opt_level=0) for kind in ("bert", "gpt2", "vit"))
     fused = model.with_name("fused.onnx")
-    min(rivals, key=lambda rival: len(rival.nodes())).save_model_to_file(str(fused))
+    optimize_model(str(model), kind, opt_level=0).save_model_to_file(str(fused))
     types = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantize_dynamic(fused, output, per_channel=True, reduce_range=True, extra_options=types)
 

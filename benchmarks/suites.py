@@ -23,9 +23,7 @@ PERCENTILE = _onnxruntime("percentile", "streamed percentile", "Percentile")
 DYNAMIC = Peer(
     "dynamic", "onnxruntime dynamic", "onnxruntime", peers.onnxruntime_dynamic, needs_repair=False
 )
-OPTIMIZED = Peer(
-    "optimized", "onnxruntime optimizer, dynamic", "onnxruntime", peers.onnxruntime_optimized
-)
+OPTIMIZER_KINDS = {"minilm": "bert", "distilbert": "bert", "distilgpt2": "gpt2", "vit": "vit"}
 NBITS = Peer(
     "nbits", "onnxruntime MatMulNBits", "onnxruntime", peers.onnxruntime_int4, {"block_size": 64}
 )
@@ -78,8 +76,11 @@ class Suite:
 
 
 def _against_peers(model: str) -> list[Trial]:
-    rivals = MINMAX, NNCF, DYNAMIC, *[OPTIMIZED] * SUBJECTS[model].transformer
-    return [Trial(model, tool) for tool in (DEFAULT, *rivals)]
+    rivals = [MINMAX, NNCF, DYNAMIC]
+    if kind := OPTIMIZER_KINDS.get(model):
+        title, function = "onnxruntime optimizer, dynamic", peers.onnxruntime_optimized
+        rivals.append(Peer("optimized", title, "onnxruntime", function, {"kind": kind}))
+    return [Trial(model, DEFAULT), *(Trial(model, peer) for peer in rivals)]
 
 
 def _slower_peers(model: str) -> list[Trial]:
