@@ -79,6 +79,8 @@ def _form_notes(proposal: Proposal, candidate: Candidate) -> Iterator[str]:
             f"In {count} of the attention layers, the scores come from an integer product. "
             "That is faster on long inputs such as these samples, and slower on short ones."
         )
+    if count := len(candidate.plan.fused):
+        yield f"Attention is fused into {count} of onnxruntime's own QAttention nodes."
     if candidate.padded:
         yield (
             "Channels were padded for the kernels of x86 with VNNI. "

@@ -118,6 +118,7 @@ def test_the_fused_operator_gives_the_answers_of_the_separate_layers(tokens):
     assert fused.kernels[:3] == ["QAttention"] * 3
     assert all(layer.integer_kernel for layer in fused.result.layers)
     assert "Softmax" not in fused.op_types
+    assert any("QAttention" in note for note in fused.result.notes)
     assert not violations(ir.from_proto(fused.model), "cpu")
     for size in (1, 300), (3, 9), (2, 1):
         assert closeness(apart.model, fused.model, *size) > 45
