@@ -79,7 +79,9 @@ def _against_peers(model: str) -> list[Trial]:
     rivals = [MINMAX, NNCF, DYNAMIC]
     if kind := OPTIMIZER_KINDS.get(model):
         title, function = "onnxruntime optimizer, dynamic", peers.onnxruntime_optimized
-        rivals.append(Peer("optimized", title, "onnxruntime", function, {"kind": kind}))
+        # Repairing an old export would spoil the patterns that the optimizer looks for.
+        peer = Peer("optimized", title, "onnxruntime", function, {"kind": kind}, needs_repair=False)
+        rivals.append(peer)
     return [Trial(model, DEFAULT), *(Trial(model, peer) for peer in rivals)]
 
 
