@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from string import Formatter
 
 from benchmarks.subjects import SUBJECTS
 from benchmarks.suites import HEADLINE, SUITES, Row
@@ -31,6 +32,12 @@ COLUMNS = {
     "Calibration s": "{calibration_s:.2f}",
     "Ratio": "{ratio:.2f}",
     "Largest difference": "{difference:.2g}",
+    "MB": "{MB:.1f}",
+    "Over float": "{speedup:.2f}x",
+    "Prompt": "{prompt:.2f}x",
+    "Each token": "{each token:.2f}x",
+    "Printed dB": "{printed dB:.1f}",
+    "Measured dB": "{measured dB:.1f}",
     "Figures": "{figures}",
 }
 _TEXT = ("Figures", "Times as fast as")
@@ -76,26 +83,33 @@ def fill(text: str, blocks: Mapping[str, str]) -> str:
 def lines(suite: str, item: Row, row: Record) -> list[list[str]]:
     if "lines" not in row:
         return [cells(suite, item, row)]
-    return [_listed(line) for line in row["lines"]]
+    return [_listed(suite, line) for line in row["lines"]]
 
 
-def _listed(line: Record) -> list[str]:
-    subject, tool = (" ".join(str(line[x]) for x in keys if x in line) for keys in _NAMING)
-    figures = "; ".join(
+def _listed(suite: str, line: Record) -> list[str]:
+    """The column of figures takes the numbers that have no column of their own."""
+    templates = [COLUMNS[column] for column in SUITES[suite].columns]
+    shown = {field for x in templates for _, field, _, _ in Formatter().parse(x)}
+    rest = "; ".join(
         f"{key.replace('_', ' ')} {value:.4g}"
         for key, value in line.items()
-        if isinstance(value, int | float)
+        if isinstance(value, int | float) and key not in shown
     )
-    return [subject, tool, f"failed: {_one_line(line['error'])}" if "error" in line else figures]
+    names = [" ".join(str(line[x]) for x in keys if x in line) for keys in _NAMING]
+    return [*names, *_figures(suite, line | {"figures": rest})]
 
 
 def cells(suite: str, item: Row, row: Record) -> list[str]:
     subject = SUBJECTS.get(item.model)
     fields = row | {"task": subject.task.name if subject else ""}
+    return [subject.title if subject else "", item.title, *_figures(suite, fields)]
+
+
+def _figures(suite: str, fields: Record) -> list[str]:
     figures = [_cell(COLUMNS[column], fields) for column in SUITES[suite].columns]
-    if "error" in row:
-        figures[0] = f"failed: {_one_line(row['error'])}"
-    return [subject.title if subject else "", item.title, *figures]
+    if "error" in fields:
+        figures[0] = f"failed: {_one_line(fields['error'])}"
+    return figures
 
 
 def _cell(template: str, fields: Record) -> str:

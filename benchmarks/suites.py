@@ -230,16 +230,23 @@ SUITES = {
             Trial("large", DEFAULT, timed=False, last=True),
         ],
     ),
-    "jobs": Suite(FIGURES, _listings("jobs", "yolox detr ocr wav2vec2 cranfield dtln", "sources")),
+    "jobs": Suite(
+        (*FIGURES, "Smaller", "Over float", "Time s"),
+        _listings("jobs", "yolox detr ocr wav2vec2 cranfield dtln", "sources"),
+    ),
     "floors": Suite(
         FIGURES,
         _listings(
             "jobs", "yolox resnet18 distilbert ocr distilgpt2 sts", "sources", flag="--floors"
         ),
     ),
-    "folders": Suite(FIGURES, _listings("folders", "smollm2 whisper t5", "exports")),
+    "folders": Suite(
+        (*FIGURES, "MB", "Over float", "Prompt", "Each token", *COST),
+        _listings("folders", "smollm2 whisper t5", "exports"),
+    ),
     "runtimes": Suite(
-        FIGURES, _listings("elsewhere", "qnn arm web openvino reference variants", "sources")
+        ("Printed dB", "Measured dB", "Smaller", *FIGURES),
+        _listings("elsewhere", "qnn arm web openvino reference variants", "sources"),
     ),
     "costs": Suite(FIGURES, [Listing("kernels")]),
 }
