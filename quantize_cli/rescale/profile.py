@@ -23,7 +23,7 @@ def profile(
 ) -> dict[str, Extremes]:
     """Each channel's extremes, given each tensor's (axis, count). Fills `rows` as well."""
 
-    def summarise(index: int, taps: Feed) -> tuple[dict[str, tuple[Array, Array] | None], Any]:
+    def summarise(index: int, taps: Feed) -> tuple[dict[str, Extremes | None], Any]:
         found = {name: _extremes(taps[name], *channels[name]) for name in channels if name in taps}
         return found, rows.pick(index, taps)
 
@@ -31,21 +31,22 @@ def profile(
     turns: Counter[str] = Counter()
     for found, picked in observe(model, [*channels, *rows.tensors], run, summarise):
         rows.add(picked)
-        for name, ends in found.items():
-            if ends is None:
+        for name, new in found.items():
+            if new is None:
                 continue
-            if turns[name] < 2:
-                # Until a second sample comes, the first stands for both halves.
-                both = extremes.setdefault(name, Extremes(*(np.stack([end, end]) for end in ends)))
-                both.low[turns[name]], both.high[turns[name]] = ends
-            low, high = (halves[turns[name] % 2] for halves in extremes[name])
-            np.fmin(low, ends[0], out=low)
-            np.fmax(high, ends[1], out=high)
+            # Until a second sample comes, the first stands for both halves.
+            low, high, seen = extremes.get(name, new._replace(rows=0))
+            half = turns[name] % 2
+            if turns[name] == 1:
+                low[half], high[half] = new.low[half], new.high[half]
+            np.fmin(low[half], new.low[half], out=low[half])
+            np.fmax(high[half], new.high[half], out=high[half])
+            extremes[name] = Extremes(low, high, seen + new.rows)
             turns[name] += 1
     return extremes
 
 
-def _extremes(x: Array, axis: int, channels: int) -> tuple[Array, Array] | None:
+def _extremes(x: Array, axis: int, channels: int) -> Extremes | None:
     if axis == 1 and x.ndim > 2 and x.shape[1] == channels:
         x = x.reshape(len(x), channels, -1) if x.size else x
     elif axis == -1 and x.size % channels == 0:
@@ -58,7 +59,7 @@ def _extremes(x: Array, axis: int, channels: int) -> tuple[Array, Array] | None:
     if not (low.min() > -HUGE and high.max() < HUGE):
         x = np.where(np.abs(x) < HUGE, x, 0)
         low, high = x.min(axis=(0, 2)), x.max(axis=(0, 2))
-    return low, high
+    return Extremes(np.stack([low, low]), np.stack([high, high]), x.size // channels)
 
 
 def made_up_text(layers: Iterable[Layer], feeds: Sequence[Feed], seed: int) -> list[Feed]:

@@ -22,7 +22,10 @@ from quantize_cli.numerics.weights import WeightFormat, dequantize, fit_grid, ro
 _LEAST_GAIN = 1.03  # Each added part must cut the error by more than chance does.
 _SILENT = 0.5  # Less lets quiet channels grow further, and clip when they wake.
 _LEVELS, _SPREAD_STRENGTHS = (0.9, 1.4), (0.5, 0.75)  # More find little, and cost time.
-_ROWS_FOR_A_CLOSE_FIT = 128  # The extremes of fewer are chance, and other samples would clip.
+_ROWS_FOR_A_CLOSE_FIT = 128  # The extremes and the mean of fewer are chance.
+_ROWS_TO_FILL_A_CHANNEL = 2
+"""After n rows, a new one passes a channel's extremes 2 times in n. If every channel fills the
+range, fewer rows than this for each would clip more than one channel of every new row."""
 _WEIGHT_ERROR_LEFT = 0.4
 """About what error-feedback rounding leaves of the weights' error."""
 
@@ -32,6 +35,8 @@ class Extremes(NamedTuple):
 
     low: Array
     high: Array
+    rows: int
+    """How many values of each channel were seen, in both halves."""
 
 
 class Rescaling(NamedTuple):
@@ -44,7 +49,7 @@ class Rescaling(NamedTuple):
     def extremes(self, before: Extremes) -> tuple[float, float]:
         shift = 0 if self.shift is None else self.shift
         scale = 1 if self.scale is None else self.scale
-        low, high = ((ends - shift) / scale for ends in before)
+        low, high = ((ends - shift) / scale for ends in (before.low, before.high))
         return float(low.min()), float(high.max())
 
 
@@ -76,8 +81,17 @@ class Consumer:
     """Whether each row's relative error counts, as it does for tokens, or the pooled error."""
     tied: bool = False
     """Whether an embedding table is to be read back from the same integers."""
-    corrects_mean: bool = False
-    """Whether a bias will take up the error that the rounded weights make on the mean row."""
+    takes_bias: bool = False
+
+    @property
+    def corrects_mean(self) -> bool:
+        """Whether a bias will take up the error that the rounded weights make on the mean row."""
+        return self.takes_bias and self.rows.shape[1] >= _ROWS_FOR_A_CLOSE_FIT
+
+    @property
+    def allows_a_close_fit(self) -> bool:
+        least = max(_ROWS_FOR_A_CLOSE_FIT, _ROWS_TO_FILL_A_CHANNEL * self.extremes.low.shape[1])
+        return self.by_row and self.extremes.rows >= least
 
     def spread(self, channels: Array) -> Array:
         """From a value for each channel to one for each row of the matrix: [groups, reduction]."""
@@ -207,7 +221,7 @@ class _Rules:
         for shift in [None, median][: 1 + shifts]:
             yield partial(self._unscaled, shift)
             yield from (partial(self._by_strength, shift, strength) for strength in strengths)
-        if all(x.by_row and x.rows.shape[1] >= _ROWS_FOR_A_CLOSE_FIT for x in self._readers):
+        if all(reader.allows_a_close_fit for reader in self._readers):
             # Without a bias, a shift costs a node, and an offset adds to the weights' error.
             for centred in {False, shifts and all(x.corrects_mean for x in self._readers)}:
                 yield from (partial(self._filled, centred, level) for level in _LEVELS)
@@ -222,7 +236,7 @@ class _Rules:
 
     def _filled(self, centred: bool, level: float, halves: int) -> Rescaling:
         """Each channel fills the range, unless its weights would then lose more than it gains."""
-        low, high = self._tensors[0]
+        low, high, _ = self._tensors[0]
         middle = (low[:halves].min(axis=0) + high[:halves].max(axis=0)) / 2 if centred else None
         peaks = self._awake(self._peaks(middle, halves))
         for_weights = np.sqrt(self._spreads / self._norms)

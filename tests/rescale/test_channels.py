@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -144,3 +146,22 @@ def test_a_channel_with_peaks_on_one_side_is_centred_on_its_range():
         return {"x": sides * n.rng.random(shape, "f") ** 6}
 
     assert gain_db(n.done(n.dense(h), shape, feed), form="qdq")[1] > 3
+
+
+@pytest.mark.parametrize("tokens", [6, 12])
+def test_a_wide_layer_that_saw_few_rows_is_not_fitted_to_their_extremes(tokens):
+    n = net()
+    shape, width = (1, tokens, 512), 512
+    h = n.op("Add", n.op("Mul", n.input("x", shape), np.ones(width, "f")), n.bias(width))
+    y = n.op("Add", n.op("MatMul", h, n.weight(width, 64, axis=1)), n.bias(64))
+    sides = np.resize(np.float32([1, -1]), width)
+
+    def feed(_):
+        return {"x": sides * n.rng.exponential(size=shape).astype("f")}
+
+    case, fresh = n.done(y, (1, tokens, 64), feed), list(map(feed, range(64)))
+    refined, plain = (
+        replace(run(case, eval_data=fresh, **options), samples=fresh).sqnr_db()
+        for options in ({}, {"effort": "fast"})
+    )
+    assert refined > plain - 1
