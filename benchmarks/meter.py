@@ -5,7 +5,6 @@ not by the benchmark, which holds models.
 """
 
 import json
-import os
 import resource
 import subprocess
 import sys
@@ -38,8 +37,10 @@ def _run(log: Path, command: list[str]) -> dict[str, Any]:
     unit = 1 if sys.platform == "darwin" else 1024
     record["peak_mb"] = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit / 1e6
     if code:
-        last_line = log.read_text(errors="replace").strip().rpartition(os.linesep)[2]
-        record["error"] = f"exit {code}: {last_line}"
+        lines = log.read_text(errors="replace").strip().split("\n")
+        # After a missed gate, a summary follows the reason.
+        reason = next((line for line in lines if line.startswith("error:")), lines[-1])
+        record["error"] = f"exit {code}: {reason}"
     return record
 
 

@@ -29,6 +29,12 @@ def test_peak_memory_is_the_commands_own(tmp_path):
     assert 100 < record["peak_mb"] < len(ballast) / 2e6
 
 
+def test_a_missed_gate_is_reported_by_its_error_and_not_by_the_summary(tmp_path):
+    code = "raise SystemExit('error: gate missed\\n  Size 4x smaller')"
+    record = meter.measure([sys.executable, "-c", code], tmp_path / "log")
+    assert record["error"] == "exit 1: error: gate missed"
+
+
 def test_a_failed_tool_keeps_its_row_without_local_paths(tmp_path):
     code = "raise SystemExit('cannot read /some/folder/model.onnx')"
     record = meter.measure([sys.executable, "-c", code], tmp_path / "log")
