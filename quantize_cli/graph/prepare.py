@@ -10,6 +10,7 @@ from quantize_cli.graph.passes.float32 import compute_in_float32
 from quantize_cli.graph.passes.fold_affine import fold_affine
 from quantize_cli.graph.passes.fold_constants import fold_constants
 from quantize_cli.graph.passes.fold_pad import fold_pads
+from quantize_cli.graph.passes.folded_heads import unfold_heads
 from quantize_cli.graph.passes.functions import inline_functions
 from quantize_cli.graph.passes.gemm import normalize_gemms
 from quantize_cli.graph.passes.global_pool import use_global_pools
@@ -33,6 +34,7 @@ _REWRITES = (
     remove_no_ops,
     unfuse_operators,
     fold_constants,
+    unfold_heads,
     normalize_matmuls,
     normalize_gemms,
     fold_affine,

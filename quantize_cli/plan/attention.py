@@ -47,11 +47,12 @@ def softmax_before(weighing: ir.Node) -> ir.Node | None:
         step, readers = operand(step, 2).producer(), {step, test}
     if step is None or not is_op(step, "Softmax") or attribute(step, "axis", -1) not in (-1, 3):
         return None
-    rows = step.outputs[0]
-    return step if set(rows.consumers()) == readers and not rows.is_graph_output() else None
+    return step if set(step.outputs[0].consumers()) == readers else None
 
 
 def _attention(softmax: ir.Node, weighing: ir.Node) -> PlainAttention | None:
+    if softmax.outputs[0].is_graph_output():
+        return None  # No rewrite gives the maps of all heads at once.
     step, mask = _only_source(softmax), None
     if step and is_op(step, "Add") and _suits_every_head(operand(step, 1)):
         mask, step = operand(step, 1), _only_source(step)
