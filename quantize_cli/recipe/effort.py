@@ -8,7 +8,7 @@ from typing import Self
 @dataclass(frozen=True, kw_only=True)
 class Effort:
     profile_samples: int = 16
-    """Samples from which SmoothQuant and equalization choose their scales. 0 skips both."""
+    """The fewest from which SmoothQuant and equalization choose their scales. 0 skips both."""
     strengths: tuple[float, ...] = (0.4, 0.55, 0.7, 0.85)
     """The values of SmoothQuant's alpha to try. Each costs one more estimate for every layer."""
     rounding_rows: int = 3072

@@ -1,5 +1,7 @@
 """A short pass over a few samples, for the choices that come before calibration."""
 
+import math
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,9 +13,11 @@ from quantize_cli.calibrate.collect import observe
 from quantize_cli.calibrate.rows import RowSample
 from quantize_cli.drivers.tapping import Pass
 from quantize_cli.numerics.masks import HUGE
+from quantize_cli.numerics.padding import real_tokens
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.plan.layers import Layer
-from quantize_cli.rescale.smoothquant import Extremes
+from quantize_cli.rescale.smoothquant import Extremes, rows_to_fit
+from quantize_cli.support.lazy import evenly
 
 _VOCABULARY = 1000  # A table with this many rows holds words, and not positions or token types.
 
@@ -60,6 +64,27 @@ def _extremes(x: Array, axis: int, channels: int) -> Extremes | None:
         x = np.where(np.abs(x) < HUGE, x, 0)
         low, high = x.min(axis=(0, 2)), x.max(axis=(0, 2))
     return Extremes(np.stack([low, low]), np.stack([high, high]), x.size // channels)
+
+
+def enough_of(feeds: Sequence[Feed], least: int, layers: Iterable[Layer]) -> Sequence[Feed]:
+    """`least` of them, or as many short texts as a close fit needs, if there are that many."""
+    widths = [x.weight.inputs for x in layers if x.kind == "dense"]
+    wanted, count = rows_to_fit(statistics.median_low(widths or [0])), least
+    while widths and (rows := sum(map(_tokens, some := evenly(feeds, count)))) > 0:
+        if rows >= wanted:
+            return some
+        if count >= len(feeds):
+            break
+        count = math.ceil(count * wanted / rows)
+    return evenly(feeds, least)
+
+
+def _tokens(feed: Feed) -> int:
+    """0 for a sample that is not text."""
+    if (real := real_tokens(feed)) is not None:
+        return int(real.sum())
+    is_text = all(x.dtype.kind in "iub" for x in feed.values())
+    return max((x.size for x in feed.values() if x.ndim == 2 and is_text), default=0)
 
 
 def made_up_text(layers: Iterable[Layer], feeds: Sequence[Feed], seed: int) -> list[Feed]:

@@ -30,6 +30,11 @@ _WEIGHT_ERROR_LEFT = 0.4
 """About what error-feedback rounding leaves of the weights' error."""
 
 
+def rows_to_fit(channels: int) -> int:
+    """The fewest from which each channel's own extremes can be trusted."""
+    return max(_ROWS_FOR_A_CLOSE_FIT, _ROWS_TO_FILL_A_CHANNEL * channels)
+
+
 class Extremes(NamedTuple):
     """Of each channel, in each half of the samples: [2, channels]."""
 
@@ -90,8 +95,7 @@ class Consumer:
 
     @property
     def allows_a_close_fit(self) -> bool:
-        least = max(_ROWS_FOR_A_CLOSE_FIT, _ROWS_TO_FILL_A_CHANNEL * self.extremes.low.shape[1])
-        return self.by_row and self.extremes.rows >= least
+        return self.by_row and self.extremes.rows >= rows_to_fit(self.extremes.low.shape[1])
 
     def spread(self, channels: Array) -> Array:
         """From a value for each channel to one for each row of the matrix: [groups, reduction]."""

@@ -7,8 +7,7 @@ from quantize_cli.plan.draft import Draft
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.rescale.channels import Setup, rescale_channels
 from quantize_cli.rescale.columns import even_out_columns
-from quantize_cli.rescale.profile import made_up_text
-from quantize_cli.support.lazy import evenly
+from quantize_cli.rescale.profile import enough_of, made_up_text
 from quantize_cli.verify.equivalence import Witness
 from quantize_cli.verify.stand_in import costs_for
 
@@ -24,7 +23,7 @@ def rescaled(draft: Draft, witness: Witness, samples: Samples, recipe: Recipe) -
     setup = Setup(draft, effort.strengths, recipe.strategy.per_token, costs, made_up=not real)
     if effort.profile_samples and setup.layers and some:
         small = sum(layer.parameters for layer in setup.layers.values()) < _SMALL_MODEL
-        some = evenly(some, effort.profile_samples * (3 if small else 1))
+        some = enough_of(some, effort.profile_samples * (3 if small else 1), setup.layers.values())
         run = driver.tapping(draft.model, some, "profiling", recipe.data.batch_size)
         smooth = rescale_channels(setup, run)
         note = "Smoothing changed the float outputs, so it was left out."

@@ -4,6 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
+from quantize_cli.graph.prepare import prepare
+from quantize_cli.plan.layers import find_layers
+from quantize_cli.rescale.profile import enough_of
+from quantize_cli.stages.load import load_model
 from tests.harness import initializers, run
 from tests.models.networks import gelu, language_model, net, norm
 from tests.models.traps import CASES, IMAGE, TOKENS
@@ -165,3 +169,19 @@ def test_a_wide_layer_that_saw_few_rows_is_not_fitted_to_their_extremes(tokens):
         for options in ({}, {"effort": "fast"})
     )
     assert refined > plain - 1
+
+
+@pytest.mark.parametrize(
+    ("tokens", "padding", "given", "taken"),
+    [(64, 0, 100, 16), (8, 0, 100, 64), (8, 56, 100, 64), (8, 0, 64, 64), (8, 0, 63, 16)],
+)
+def test_short_texts_are_profiled_until_a_close_fit_has_its_rows(tokens, padding, given, taken):
+    n = net()
+    proto, _ = n.done(
+        n.op("MatMul", n.input("x", (1, 256)), n.weight(256, 8, axis=1)), None, lambda _: {}
+    )
+    layers = find_layers(prepare(load_model(proto).model)).values()
+    mask = np.array([[1] * tokens + [0] * padding])
+    texts = [{"input_ids": 7 * mask, "attention_mask": mask}] * given
+    assert len(enough_of(texts, 16, layers)) == taken
+    assert len(enough_of([{"x": mask.astype("f")}] * given, 16, layers)) == 16
