@@ -14,7 +14,13 @@ from quantize_cli.search.budget import OutOfRuns
 from quantize_cli.search.candidates import Proposal
 from quantize_cli.search.goal import Goal
 from quantize_cli.search.lowering import lowered, unmixed
-from quantize_cli.search.mixed_precision import Step, fewest_steps, rank_steps, taking
+from quantize_cli.search.mixed_precision import (
+    Step,
+    fewest_steps,
+    rank_steps,
+    steps_to_bare_floor,
+    taking,
+)
 from quantize_cli.search.sensitivity import Sensitivity
 
 _SIZE_FIRST_SHARE, _SHARE_IN_A_LOOP = 0.3, 0.2
@@ -81,8 +87,9 @@ class Floor:
                     steps = small
                 elif self.strategy.size_first:
                     return take(steps)
-                elif self.goal.without_margin().is_met(sensitivity, take(small)):
-                    return take(_nearest_miss(sensitivity, choices, small, budget))
+                elif (bare := self.goal.without_margin()).is_met(sensitivity, take(small)):
+                    is_met = partial(bare.is_met, sensitivity)
+                    return take(steps_to_bare_floor(small, lambda x: is_met(take(x)), budget // 4))
             needed = fewest_steps(steps, holds, budget)
             if needed is None or all_float(take(needed)):
                 needed = _nearest_miss(sensitivity, choices, steps, budget)

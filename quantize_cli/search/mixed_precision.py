@@ -6,6 +6,7 @@ model finds how many are needed; and those that then prove unnecessary are taken
 """
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from quantize_cli.search.sensitivity import Sensitivity, noise_of
 from quantize_cli.support.progress import log
 
 _MEASURED_AT_EACH_RUNG = 8  # The worst layers get a trial for each precision.
+_MARGIN_COST = 0.05
+"""The share of the model's time that is spent on a margin which no steps can fill."""
 
 
 class Step(NamedTuple):
@@ -96,3 +99,14 @@ def fewest_steps(
         if holds(fewer):
             kept = fewer
     return kept
+
+
+def steps_to_bare_floor(
+    steps: Sequence[Step], holds: Callable[[Sequence[Step]], bool], budget: int
+) -> Sequence[Step]:
+    """The floor is in reach and its margin is not: the cheap steps, and what the floor needs."""
+    count = bisect.bisect(list(itertools.accumulate(step.cost for step in steps)), _MARGIN_COST)
+    cheap, dear = steps[:count], steps[count:]
+    if holds(cheap):
+        return cheap
+    return [*cheap, *(fewest_steps(dear, lambda some: holds([*cheap, *some]), budget) or dear)]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import quantize_cli
-from quantize_cli.search.mixed_precision import Step, fewest_steps
+from quantize_cli.search.mixed_precision import Step, fewest_steps, steps_to_bare_floor
 from quantize_cli.search.sensitivity import pooled_percent
 from quantize_cli.tasks.judge import Standing
 from tests.harness import outputs_of, run
@@ -87,6 +87,13 @@ def test_steps_that_are_not_needed_are_taken_back(needed):
     steps = [Step(str(i), "weights", 1.0) for i in range(20)]
     kept = fewest_steps(steps, lambda some: needed <= {int(s.layer) for s in some}, budget=20)
     assert {int(step.layer) for step in kept} == needed
+
+
+@pytest.mark.parametrize(("needed", "taken"), [(set(), {0, 1}), ({1}, {0, 1}), ({3}, {0, 1, 3})])
+def test_a_margin_that_is_out_of_reach_gets_only_the_cheap_steps(needed, taken):
+    steps = [Step(str(i), "weights", cost) for i, cost in enumerate([0.01, 0.03, 0.2, 0.3, 0.01])]
+    kept = steps_to_bare_floor(steps, lambda some: needed <= {int(s.layer) for s in some}, 20)
+    assert {int(step.layer) for step in kept} == taken
 
 
 def test_analyze_ranks_by_harm_and_its_overrides_reach_the_floor(tmp_path):
