@@ -24,7 +24,7 @@ from quantize_cli.plan.costs import per_token_values
 from quantize_cli.runtime.session import Machine, Session
 from quantize_cli.runtime.timing import time_interleaved
 
-SECONDS, TOKENS, LAYERS = 3, 128, 6
+SECONDS, TOKENS, LAYERS, DECODER_WEIGHTS = 3, 128, 6, 30_000_000
 Layers = Sequence[tuple[int, int, int]]
 """For each convolution: its output channels, kernel size and groups."""
 
@@ -41,6 +41,20 @@ def dense_costs(folder: Path, width: int) -> Record:
     extra = {name: x - 1 for name, x in _times(plain.output, others, feed).items()}
     elementwise = extra["per-token"] * width**2 / per_token_values(width, width)
     return {"dense width": width, "extra_time": extra, "elementwise": elementwise}
+
+
+def lone_row_costs(folder: Path, width: int) -> Record:
+    """With as many weights as a small decoder has, so that they do not stay in the cache."""
+    write_stack(source := folder / "stack.onnx", DECODER_WEIGHTS // width**2, width)
+    row, many = _noise("x0", 1, 1, width), _noise("x0", 1, TOKENS, width)
+    plain = _written(source, many, "int8", form="ort")
+    choices = plain.choices | {"layers": dict.fromkeys(plain.choices["layers"], "int8-blocks")}
+    in_blocks = _written(source, many, "blocks", form="ort", choices=choices).output
+    int8, blocks = (Session(Path(x), Machine.choose()) for x in (plain.output, in_blocks))
+    jobs = partial(int8.run, row), partial(blocks.run, row), partial(int8.run, many)
+    times = time_interleaved(jobs, SECONDS)
+    _, ratio, whole = np.median(times / times[:, :1], axis=0).tolist()
+    return {"one row of width": width, "blocks over int8": ratio, "lone_row": TOKENS / whole}
 
 
 def depthwise_costs(folder: Path, width: int) -> Record:
@@ -62,6 +76,7 @@ def padding_gain(folder: Path, title: str, channels: int, side: int, layers: Lay
 
 def rows(folder: Path) -> Iterator[Record]:
     yield from (dense_costs(folder, width) for width in (384, 768))
+    yield lone_row_costs(folder, 768)
     yield from (depthwise_costs(folder, width) for width in (16, 32, 64, 128))
     yield padding_gain(folder, "stem", 3, 112, [(32, 3, 1), (32, 1, 1)])
     yield padding_gain(folder, "depthwise", 16, 40, [(72, 1, 1), (72, 3, 72), (16, 1, 1)] * 3)

@@ -185,7 +185,7 @@ def _proposals(jobs: Iterable[Job]) -> Iterator[tuple[Baseline, Proposal]]:
             draft = replace(draft, unsafe_in_half=unsafe[opset])
         found = shared or observed(draft, job.source.sha256, samples, recipe, job.driver)
         shared = shared or before_rescaling(found, draft)
-        yield baselines[opset], proposed(draft, found, samples, recipe, job.check.driver.machine)
+        yield baselines[opset], proposed(draft, found, samples, recipe, job.check.driver)
 
 
 def _decided(job: Job, baseline: Baseline, proposal: Proposal) -> Proposal:

@@ -79,6 +79,24 @@ def test_a_merged_decoder_stores_each_weight_and_its_tied_table_once(weights, tm
     assert result.refinements.get("smoothing", 0) >= 10 * (weights == "int8")
 
 
+@pytest.mark.parametrize("decoders", ["merged", "with past"])
+def test_only_the_layers_that_run_token_by_token_start_in_blocks(decoders, tmp_path, texts):
+    source = folders.encoder_decoder(tmp_path / "t5", decoders)
+    own, plain = (
+        quantize_cli.quantize(source, texts, output=tmp_path / form, form=form, **QUICK)
+        for form in ("ort", "standard")
+    )
+    dense = [x for x in own.layers if x.op_type == "MatMul"]
+    at_once = [x.name.split("/")[0] for x in dense if x.precision != "int8-blocks"]
+    # The decoder's two make the keys and values of the encoder's whole output.
+    assert [name == "encoder_model" for name in at_once] == [True] * 3 + [False] * 2
+    assert len(dense) == 5 + 2 * 10
+    assert not any(x.raised for x in own.layers)
+    assert "int8-blocks" not in {x.precision for x in plain.layers}
+    finer, coarser = (x.agreement.figures["KL divergence"] for x in (own, plain))
+    assert finer < coarser
+
+
 def test_the_search_raises_twins_together_and_holds_one_floor_over_both_files(tmp_path, texts):
     source = folders.encoder_decoder(tmp_path / "t5")
     plain = quantize_cli.quantize(source, texts, weights="int4", **QUICK)

@@ -53,6 +53,10 @@ class Driver(ABC):
         """How many of the tapping pass's feeds the sample makes."""
         return 1
 
+    def token_by_token(self, model: ir.Model) -> frozenset[str]:
+        """The nodes that see only a token or a few in every call."""
+        return frozenset()
+
     def briefly(self) -> Self:
         """For calibration and the search, which may do without a part of each answer."""
         return self

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from quantize_cli.drivers.decoder import Decoding
 from quantize_cli.drivers.greedy import Greedy
 from quantize_cli.drivers.many_calls import Callees, ManyCalls
+from quantize_cli.graph.edit import computed_from
 from quantize_cli.numerics.tensors import Array, Feed, hash_feed
 from quantize_cli.runtime.session import Session
 
@@ -42,6 +43,13 @@ class Generation(ManyCalls):
 
     def briefly(self) -> Self:
         return replace(self, brief=not self.judges_words)
+
+    def token_by_token(self, model: ir.Model) -> frozenset[str]:
+        """A language model reads its prompt with the same nodes. Here the encoder does that."""
+        if ENCODER not in self.files:
+            return frozenset()
+        ids = {f"{stem}/input_ids" for stem in self.files if stem != ENCODER}
+        return computed_from(x for x in model.graph.inputs if x.name in ids)
 
     def answer(self, callees: Callees, sample: Feed) -> Feed:
         state, rows = self._prompted(callees, sample)

@@ -1,6 +1,6 @@
 """Small helpers for reading and changing graphs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -45,6 +45,16 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
     if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
         return None
     return readers[0]
+
+
+def computed_from(sources: Iterable[ir.Value]) -> frozenset[str]:
+    """The nodes that these values reach, other than through their shapes."""
+    reached, pending = set[ir.Node](), list(sources)
+    while pending:
+        readers = {x for x in pending.pop().consumers() if not is_op(x, "Shape", "Size")} - reached
+        reached |= readers
+        pending += [value for node in readers for value in node.outputs]
+    return frozenset(map(name_of, reached))
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

@@ -23,6 +23,8 @@ class CostModel:
     """The same where some layers are float. Those at each edge then count once more."""
     noticeable_work: float
     """Under this many multiplications, a separate bias node takes no time worth saving."""
+    lone_row: float = 16
+    """A product of one row waits for its weights, and takes as long as this many rows of many."""
     padding_pays: bool = False
     """Whether the fast convolution kernel gains more than the channels that it needs cost."""
 

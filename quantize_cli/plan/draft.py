@@ -1,6 +1,6 @@
 """The float model with its layers, and what is decided about them before calibration."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeAlias
 
@@ -97,10 +97,15 @@ def choices_for_speed(
     costs: CostModel,
     fuse_bias: bool,
     float_if_faster: bool,
+    token_by_token: Collection[str],
 ) -> dict[str, Choice]:
     """The draft's choices, now that each layer's work is known."""
     choices = {**draft.choices, **dict.fromkeys(draft.per_token, Choice("per-token"))}
     choices |= draft.precautions
+    if draft.format.own_operators and draft.format.precision.static_bits == 8:
+        free = (n for n in token_by_token if choices[n].spec.is_integer and not choices[n].pinned)
+        # On one row, MatMulNBits is as fast as the int8 kernel, and it has half of the error.
+        choices |= dict.fromkeys(free, Choice(draft.format.eight_bits))
     for name, layer in draft.layers.items() if fuse_bias else ():
         if choices[name].spec.static_bits == 8 and costs.gains_by_fused_bias(layer, work[name]):
             choices[name] = replace(choices[name], fuse_bias=True)

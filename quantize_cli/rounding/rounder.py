@@ -88,7 +88,8 @@ class Rounder:
         per_token = precision.input_scales == "per-token"
         token_scale = _token_scale(layer, rows, ranges) if per_token else None
         weights, roundings = [], []
-        is_fine = precision.blocks and precision.weight_bits == 8  # Feedback would only cost time.
+        # Beside the error of 4-bit layers, feedback on 8 bits would only cost time.
+        is_fine = precision.blocks and precision.weight_bits > ranges.format.precision.weight_bits
         for weight in layer.weights:
             matrix = weight.matrix()
             grid = fit_grid(matrix, form, weight.positions, _least_scale(layer, precision, ranges))

@@ -66,7 +66,7 @@ def _with_more_per_token(
         helped |= {
             x.name for x in static if x.kind == "dense" and x.parameters > x.weight.inputs**2
         }
-    free = [n for n in draft.layers if n in helped and not choices[n].pinned]
+    free = [n for n, c in choices.items() if n in helped and not (c.pinned or c.spec.blocks)]
     more = {**choices, **dict.fromkeys(free, Choice("per-token"))}
     extra = sum(work[n] * candidates.costs.per_token_share(draft.layers[n]) for n in free)
     if generates and not goal.is_met(sensitivity, choices):  # Any other cure costs more time.

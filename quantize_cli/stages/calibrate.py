@@ -22,7 +22,6 @@ from quantize_cli.plan.types import Choice
 from quantize_cli.recipe.options import PruneOptions
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.rounding.rounder import Rounder
-from quantize_cli.runtime.session import Machine
 from quantize_cli.search.candidates import Candidates, Proposal
 from quantize_cli.verify.stand_in import costs_for
 
@@ -73,9 +72,9 @@ def before_rescaling(found: Observed, rescaled: Draft) -> Observed:
 
 
 def proposed(
-    draft: Draft, found: Observed, samples: Samples, recipe: Recipe, machine: Machine
+    draft: Draft, found: Observed, samples: Samples, recipe: Recipe, driver: Driver
 ) -> Proposal:
-    options, strategy = recipe.ranges, recipe.strategy
+    options, strategy, machine = recipe.ranges, recipe.strategy, driver.machine
     how = options.method, options.percentile, draft.format, draft.overrides, draft.fixed_scales()
     plan = draft.widest_plan()
     ranges, costs = (
@@ -87,7 +86,12 @@ def proposed(
     for layer in draft.layers.values():
         if layer.follows:  # Each has seen the rows of both.
             work[layer.follows], work[layer.name] = max(work[layer.follows], work[layer.name]), 0
-    choices = choices_for_speed(draft, work, costs, strategy.fuse_bias, strategy.float_where_faster)
+    dense = {name for name, layer in draft.layers.items() if layer.kind == "dense"}
+    stepped = dense & driver.token_by_token(draft.model)
+    choices = choices_for_speed(
+        draft, work, costs, strategy.fuse_bias, strategy.float_where_faster, stepped
+    )
+    work |= {name: work[name] * costs.lone_row for name in stepped}
     unreached = [n for n, x in seen.items() if x and not x.count and choices[n].spec.is_integer]
     warning = (
         f"No sample reached {len(unreached)} of the layers, so they have 8-bit weights only and "
