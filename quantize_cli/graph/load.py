@@ -1,9 +1,12 @@
 """Reads a model, or says exactly what is wrong with the file."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
@@ -13,12 +16,14 @@ from quantize_cli.errors import InputError
 from quantize_cli.graph import protos
 from quantize_cli.graph.external import ExternalData
 from quantize_cli.graph.maps import refuse_map_inputs, set_map_types_aside
+from quantize_cli.graph.piecewise import merge_fields
 from quantize_cli.graph.unpack import unpack
 from quantize_cli.graph.wiring import check_wiring
 from quantize_cli.support.files import LFS_POINTER
 
 _IN_MEMORY = "the model"
 _PROTOBUF_LIMIT = 2**31
+_SIGNATURE_BYTES = 256
 _EXPORT = "Export the model to ONNX first."
 _OTHER_FORMATS = (
     # (offset, signature, what the file is, the remedy)
@@ -56,10 +61,9 @@ def read_model(
     """`admit` may refuse the parsed file, before its weights are copied."""
     path = model if isinstance(model, Path) else None
     label = _IN_MEMORY if path is None else str(path)
-    content = _read(model) if isinstance(model, Path) else _serialize(model)
-    size, digest = len(content), hashlib.sha256(content)
-    proto = _parse(content, label)
-    del content  # a second copy of the weights
+    with _opened(model) if isinstance(model, Path) else io.BytesIO(_serialize(model)) as file:
+        digest, size = hashlib.file_digest(file, "sha256"), file.seek(0, io.SEEK_END)
+        proto = _parse(file, size, label)
     admit(proto, label)
     refuse_map_inputs(proto, label)
     external = ExternalData(label, path, digest.update)
@@ -72,7 +76,8 @@ def read_model(
     return Source(label, path, loaded, size + external.size, digest.hexdigest(), external.locations)
 
 
-def _read(path: Path) -> bytes:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
         if path.is_dir():
             raise InputError(f"{path}: is a folder, where an .onnx file was expected.")
@@ -83,7 +88,8 @@ def _read(path: Path) -> bytes:
                 f"{path}: is over 2 GB, which no ONNX file can be. Pass the .onnx file that "
                 "refers to this data, or export the model with external data."
             )
-        return path.read_bytes()
+        with path.open("rb") as file:
+            yield file
     except FileNotFoundError as error:
         cause = "is a link to a file that is gone" if path.is_symlink() else "no such file"
         raise InputError(f"{path}: {cause}. Check the path to the model.") from error
@@ -102,30 +108,30 @@ def _serialize(model: onnx.ModelProto) -> bytes:
         ) from error
 
 
-def _parse(content: bytes, label: str) -> onnx.ModelProto:
+def _parse(file: BinaryIO, size: int, label: str) -> onnx.ModelProto:
+    proto = onnx.ModelProto()
+    file.seek(0)
     try:
-        proto = onnx.ModelProto.FromString(content)
+        merge_fields(proto, file, size)
     except DecodeError as error:
-        raise InputError(f"{label}: {_diagnose(content)}") from error
+        raise InputError(f"{label}: {_diagnose(file, size)}") from error
     # The opsets follow the graph, so a file that is cut between fields parses but lacks them.
     if not (proto.HasField("graph") and proto.opset_import):
-        raise InputError(f"{label}: {_diagnose(content)}")
+        raise InputError(f"{label}: {_diagnose(file, size)}")
     if not proto.graph.output:
         raise InputError(f"{label}: its graph has no outputs. Export the model again.")
     return proto
 
 
-def _diagnose(content: bytes) -> str:
-    if not content:
+def _diagnose(file: BinaryIO, size: int) -> str:
+    file.seek(0)
+    if not (content := file.read(_SIGNATURE_BYTES)):
         return "is empty. Export or download the model again."
     for offset, signature, kind, remedy in _OTHER_FORMATS:
         if content.startswith(signature, offset):
             return f"is {kind}, not an ONNX model. {remedy}"
     if content.startswith(b"\x08"):  # the tag of `ir_version`, a model's first field
-        return (
-            f"is a truncated or damaged ONNX model ({len(content)} bytes). "
-            "Copy or download it again."
-        )
+        return f"is a truncated or damaged ONNX model ({size} bytes). Copy or download it again."
     return "is not an ONNX model. Pass an .onnx file, exported from your framework."
 
 
@@ -171,11 +177,11 @@ def _root_cause(error: BaseException) -> str:
 def external_files(path: Path) -> set[Path]:
     """Where the model says that its weights are. None for a file that is not a model."""
     try:
-        content = _read(path)
-        if b"location" not in content:  # Spares most models the parsing.
-            return set()
-        proto = onnx.ModelProto.FromString(content)
-    except (InputError, DecodeError):
+        with _opened(path) as file:
+            if b"location" not in file.read():  # Spares most models the parsing.
+                return set()
+            proto = _parse(file, file.tell(), str(path))
+    except InputError:
         return set()  # Loading the model will say what is wrong with it.
     names = {protos.external_entries(tensor).get("location") for tensor in protos.tensors(proto)}
     return {

@@ -20,6 +20,7 @@ from quantize_cli.graph.rounded import with_float16_rounding
 from quantize_cli.graph.store import as_file
 from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.runtime.qnn import QNN, require_qnn, use_qnn
+from quantize_cli.support.heap import release_freed_memory
 from quantize_cli.support.parallel import MOST_WORKERS
 
 CPU = "CPUExecutionProvider"
@@ -94,6 +95,7 @@ class Session:
         providers = use_qnn(options) if optimize == "device" else [machine.provider]
         file = model if isinstance(model, Path) else as_file(ir.to_proto(model))
         path = str(file if isinstance(file, Path) else file.path)
+        release_freed_memory()
         try:
             self._session = ort.InferenceSession(path, options, providers, enable_fallback=False)
         except Exception as error:  # onnxruntime's errors share no narrower base
