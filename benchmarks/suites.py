@@ -242,7 +242,7 @@ SUITES = {
     ),
     "folders": Suite(
         (*FIGURES, "MB", "Over float", "Prompt", "Each token", *COST),
-        _listings("folders", "smollm2 whisper t5", "exports"),
+        _listings("folders", "smollm2 whisper t5 large", "exports"),
     ),
     "runtimes": Suite(
         ("Printed dB", "Measured dB", "Smaller", *FIGURES),

@@ -75,7 +75,15 @@ def t5(data: Path, exports: Path, work: Path) -> Case:
     )
 
 
-CASES = {case.__name__: case for case in (whisper, smollm2, t5)}
+def large(data: Path, exports: Path, work: Path) -> Case:
+    """For its memory alone. Its weights are random, so a floor on its answers means nothing."""
+    source, text = exports / "large-llama", data / "text/wikitext2_test_200k.txt"
+    flags = "--data", text, "--min-agreement", 1, "--samples"
+    runs = {f"ours-{count}-samples": [source, *flags, count] for count in (12, 120)}
+    return Case(source, runs, {}, lambda folders: ({"file": title} for title in folders))
+
+
+CASES = {case.__name__: case for case in (whisper, smollm2, t5, large)}
 
 
 @click.command()
