@@ -240,9 +240,13 @@ SUITES = {
             "jobs", "yolox resnet18 distilbert ocr distilgpt2 sts", "sources", flag="--floors"
         ),
     ),
-    "folders": Suite(
-        (*FIGURES, "MB", "Over float", "Prompt", "Each token", *COST),
-        _listings("folders", "smollm2 whisper t5 large", "exports"),
+    "writers": Suite(
+        ("MB", "Changed words", "Wrong words", "Over float", *COST),
+        _listings("folders", "whisper t5", "exports"),
+    ),
+    "language": Suite(
+        ("MB", "KL", "Same next token", "Prompt", "Each token", *COST),
+        _listings("folders", "smollm2 large", "exports"),
     ),
     "runtimes": Suite(
         ("Printed dB", "Measured dB", "Smaller", *FIGURES),
