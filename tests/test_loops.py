@@ -93,6 +93,9 @@ def test_only_the_layers_that_run_token_by_token_start_in_blocks(decoders, tmp_p
     assert len(dense) == 5 + 2 * 10
     assert not any(x.raised for x in own.layers)
     assert "int8-blocks" not in {x.precision for x in plain.layers}
+    files = (onnx.load(file) for file in (tmp_path / "ort").glob("*.onnx"))
+    nodes = (node for file in files for graph in protos.graphs(file) for node in graph.node)
+    assert {x.i for node in nodes for x in node.attribute if x.name == "block_size"} == {64}
     finer, coarser = (x.agreement.figures["KL divergence"] for x in (own, plain))
     assert finer < coarser
 

@@ -20,7 +20,8 @@ from quantize_cli.plan.types import Choice, Choices
 
 _LARGEST_WEIGHT = 1e8
 """A constant beyond this is a mask, and would leave the real weights beside it no levels."""
-_BYTE_BLOCKS = (128, 64, 32, 16)  # The largest that divides a row is fastest, and exact enough.
+_BYTE_BLOCKS = (128, 64, 32, 16)
+"""The largest that divides a row is smallest. 128 is exact enough only beside 4-bit layers."""
 
 
 def possible(layer: Layer, precision: str, target: Target) -> bool:
@@ -36,7 +37,8 @@ def possible(layer: Layer, precision: str, target: Target) -> bool:
 
 def weight_format(layer: Layer, spec: PrecisionSpec, fmt: Format) -> WeightFormat:
     if spec.blocks:
-        fitting = (size for size in _BYTE_BLOCKS if layer.weight.inputs % size == 0)
+        sizes = _BYTE_BLOCKS if fmt.precision.blocks else _BYTE_BLOCKS[1:]
+        fitting = (size for size in sizes if layer.weight.inputs % size == 0)
         block = fmt.block_size if spec.weight_bits < 8 else next(fitting, _BYTE_BLOCKS[-1])
         whole = fmt.target.whole_blocks
         if layer.weight.inputs % block:
