@@ -1,6 +1,7 @@
 """Whole runs on folders: generation loops, and a user's driver."""
 
 import json
+from dataclasses import replace
 
 import jiwer
 import numpy as np
@@ -12,7 +13,9 @@ import soundfile
 import quantize_cli
 from quantize_cli import InputError
 from quantize_cli.graph import protos
+from quantize_cli.recipe.effort import EFFORTS, Effort
 from quantize_cli.report.page import render_html
+from quantize_cli.search.goal import Goal
 from tests.harness import initializers, sqnr_db
 from tests.models import folders
 
@@ -98,6 +101,26 @@ def test_only_the_layers_that_run_token_by_token_start_in_blocks(decoders, tmp_p
     assert {x.i for node in nodes for x in node.attribute if x.name == "block_size"} == {64}
     finer, coarser = (x.agreement.figures["KL divergence"] for x in (own, plain))
     assert finer < coarser
+
+
+@pytest.mark.parametrize("others_hold", [True, False])
+def test_weights_get_over_8_bits_only_if_all_samples_miss_the_floor(
+    others_hold, tmp_path, monkeypatch
+):
+    def is_met(goal, sensitivity, choices):
+        if any(choice.spec.weight_bits > 8 for choice in choices.values()):
+            return True
+        is_bare = goal.least_percent <= goal.floor_percent
+        return others_hold and is_bare and len(sensitivity.trials.samples) > 4
+
+    few = replace(EFFORTS["balanced"].for_loop(False), trial_work=0, task_samples=(4, 2))
+    monkeypatch.setattr(Effort, "for_loop", lambda *_: few)
+    monkeypatch.setattr(Goal, "is_met", is_met)
+    folders.sentences(texts := tmp_path / "texts.txt", 24)
+    result = quantize_cli.quantize(folders.encoder_decoder(tmp_path / "t5"), texts, **QUICK)
+    wide = [x for x in result.layers if x.precision in ("float16", "float")]
+    assert bool(wide) != others_hold
+    assert any(x.raised for x in result.layers)
 
 
 def test_the_search_raises_twins_together_and_holds_one_floor_over_both_files(tmp_path, texts):

@@ -12,7 +12,7 @@ from quantize_cli.plan.types import Choices, all_float
 from quantize_cli.recipe.resolve import Strategy
 from quantize_cli.search.budget import OutOfRuns
 from quantize_cli.search.candidates import Proposal
-from quantize_cli.search.goal import Goal
+from quantize_cli.search.goal import Goal, on_more_samples
 from quantize_cli.search.lowering import lowered, unmixed
 from quantize_cli.search.mixed_precision import (
     Step,
@@ -22,6 +22,7 @@ from quantize_cli.search.mixed_precision import (
     taking,
 )
 from quantize_cli.search.sensitivity import Sensitivity
+from quantize_cli.search.trials import Trials
 
 _SIZE_FIRST_SHARE, _SHARE_IN_A_LOOP = 0.3, 0.2
 """Where size comes first, the share of the 4-bit weights that may go to 8 bits. In a generation
@@ -36,6 +37,8 @@ class Floor:
     goal: Goal
     trials: int
     strategy: Strategy
+    every: Trials
+    """On all the samples, of which a search uses only some."""
 
     def hold(self, sensitivity: Sensitivity, proposal: Proposal) -> Proposal:
         choices = proposal.choices
@@ -90,6 +93,10 @@ class Floor:
                 elif (bare := self.goal.without_margin()).is_met(sensitivity, take(small)):
                     is_met = partial(bare.is_met, sensitivity)
                     return take(steps_to_bare_floor(small, lambda x: is_met(take(x)), budget // 4))
+                elif (more := on_more_samples(sensitivity, self.every)) and bare.is_met(
+                    more, take(small)
+                ):  # At the edge of what 8 bits can do, every step that helps is taken.
+                    return take(_nearest_miss(sensitivity, choices, small, budget))
             needed = fewest_steps(steps, holds, budget)
             if needed is None or all_float(take(needed)):
                 needed = _nearest_miss(sensitivity, choices, steps, budget)

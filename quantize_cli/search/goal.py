@@ -92,16 +92,21 @@ def goal_of(
     return Goal(least_db, least_percent, max_drop, scored, reason, ample_db, floor)
 
 
+def on_more_samples(few: Sensitivity, every: Trials) -> Sensitivity | None:
+    samples = evenly(every.samples, _SECOND_OPINION_SAMPLES)
+    if not few.trials.judge.task_steers or len(samples) <= len(few.trials.samples):
+        return None
+    return replace(few, trials=replace(every, samples=samples))
+
+
 def with_second_opinion(
     few: Sensitivity, every: Trials, goal: Goal, choices: Choices
 ) -> Sensitivity:
     """A near miss on a few samples may be chance. If more of them meet the goal, those are used."""
-    samples = evenly(every.samples, _SECOND_OPINION_SAMPLES)
-    if not few.trials.judge.task_steers or len(samples) <= len(few.trials.samples):
+    if (more := on_more_samples(few, every)) is None:
         return few
     with contextlib.suppress(OutOfRuns):
         lost, allowed = 100 - (few.together(choices).percent or 0), 100 - goal.least_percent
-        more = replace(few, trials=replace(every, samples=samples))
         is_near = allowed < lost < _NEAR_MISS * allowed
         if is_near and few.together_db(choices) < goal.ample_db and goal.is_met(more, choices):
             return more

@@ -76,7 +76,7 @@ def _held_to_floor(
         proposal = replace(proposal, choices=finer)
     if not recipe.strategy.size_first:
         sensitivity = with_second_opinion(sensitivity, trials, goal, proposal.choices)
-    held = Floor(goal, effort.trials, recipe.strategy).hold(sensitivity, proposal)
+    held = Floor(goal, effort.trials, recipe.strategy, trials).hold(sensitivity, proposal)
     return with_integer_attention(sensitivity, held, goal)
 
 
@@ -94,7 +94,7 @@ def analyzed(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recip
     groups = sensitivity.by_group(quantized, _MOST_ANALYZED)
     alone = {name: db + 10 * math.log10(len(g)) for g, db in groups.items() for name in g}
     goal = goal_of(recipe.gates, sensitivity, samples, source.model if baseline.pruned else None)
-    floor = Floor(goal, recipe.effort.trials, recipe.strategy)
+    floor = Floor(goal, recipe.effort.trials, recipe.strategy, trials)
     final = (
         choices if goal.is_met(sensitivity, choices) else floor.raised(sensitivity, choices, groups)
     )
