@@ -103,6 +103,19 @@ def test_only_the_layers_that_run_token_by_token_start_in_blocks(decoders, tmp_p
     assert finer < coarser
 
 
+@pytest.mark.parametrize("table", ["int8", "float16"])
+def test_a_table_is_read_from_a_smoothed_float16_head(table, tmp_path, texts):
+    source = folders.causal(tmp_path / "lm")
+    plain = quantize_cli.quantize(source, texts, **QUICK)
+    kinds = {x.name: x.op_type for x in plain.layers if table == "float16" or x.op_type != "Gather"}
+    (tmp_path / "o.toml").write_text(
+        "[precision]\n" + "".join(f'"{x}" = "float16"\n' for x in kinds)
+    )
+    wide = quantize_cli.quantize(source, texts, overrides=tmp_path / "o.toml", **QUICK)
+    assert wide.sqnr_db > 50
+    assert wide.refinements["tied table"] == 1
+
+
 @pytest.mark.parametrize("others_hold", [True, False])
 def test_weights_get_over_8_bits_only_if_all_samples_miss_the_floor(
     others_hold, tmp_path, monkeypatch

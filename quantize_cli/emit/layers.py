@@ -135,7 +135,9 @@ def _write_table(
 
     def dequantize(codes: ir.Value) -> ir.Value:
         if is_half:
-            return writer.to_float(codes)
+            rows = writer.to_float(codes)
+            is_smoothed = tie is not None and not np.allclose(tie.factors, 1, 1e-3)
+            return writer.op("Mul", rows, tie.factors) if tie and is_smoothed else rows
         rows = (
             rows_of_blocks(writer, codes, ids, weight)
             if scales is None

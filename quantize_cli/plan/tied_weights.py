@@ -43,10 +43,7 @@ def tie_tables(
             if found is not None:
                 factors, sqnr_db = _fit(table, found)
                 spec = choices[table.name].spec
-                # A float16 table is read with no factors.
-                fits = spec.weight_bits == 8 or (
-                    choices[name].spec == spec and np.allclose(factors, 1, 1e-3)
-                )
+                fits = spec.weight_bits == 8 or choices[name].spec == spec
                 if fits and sqnr_db >= _LEAST_DB:
                     tie = Tie(name, factors)
                     rounded[table.name] = replace(rounded[table.name], tie=tie, sqnr_db=sqnr_db)
