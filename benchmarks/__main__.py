@@ -13,11 +13,10 @@ from benchmarks.listings import Listing
 from benchmarks.subjects import SUBJECTS
 from benchmarks.suites import SUITES, Row
 from benchmarks.trial import CORES
-from benchmarks.workspace import ROOT, Workspace, noting_failure, write_record
+from benchmarks.workspace import FOLDER, ROOT, Workspace, noting_failure, write_record
 
 TOOLS = sorted({item.name for suite in SUITES.values() for item in suite.rows})
 STAGES = ("build", "quality", "speed")
-FOLDER = partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
 
 
 @click.command()

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 
 from quantize_cli.numerics.tensors import Feed
 
 ROOT = Path(__file__).parent.parent
 QUANTIZE = (sys.executable, "-m", "quantize_cli")
+FOLDER = functools.partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
 
 Record = dict[str, Any]
 

@@ -20,6 +20,7 @@ from benchmarks.suites import HEADLINE
 from benchmarks.tasks import sqnr_db
 from benchmarks.trial import slug
 from benchmarks.workspace import (
+    FOLDER,
     QUANTIZE,
     ROOT,
     FeedFolder,
@@ -32,7 +33,6 @@ from benchmarks.workspace import (
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.recipe.variants import VARIANTS
 
-FOLDER = partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
 CALIBRATED, CHECKED = 16, 2  # The simulator and the emulator take seconds for each sample.
 ROUNDS = 31
 THREE = ("resnet18", "minilm", "yolox")

@@ -12,10 +12,9 @@ import click
 from benchmarks.folders import scores
 from benchmarks.hub_feeds import read_table, speech_files
 from benchmarks.meter import measure
-from benchmarks.workspace import QUANTIZE, ROOT, Record
+from benchmarks.workspace import FOLDER, QUANTIZE, ROOT, Record
 from quantize_cli.runtime.processor import kernels_saturate
 
-FOLDER = partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
 CALIBRATION_CLIPS, CALIBRATION_CHARACTERS, QUESTIONS = 40, 120_000, 200
 ASKED = ("Translate to German: {}", "Summarize: {}", "Ask a question about this: {}")
 

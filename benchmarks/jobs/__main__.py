@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.jobs import denoiser, detectors, floors, retrieval, transcribers
 from benchmarks.jobs.job import Job, session
 from benchmarks.peers import repair
-from benchmarks.workspace import QUANTIZE, ROOT, Record, Workspace, write_feeds
+from benchmarks.workspace import FOLDER, QUANTIZE, ROOT, Record, Workspace, write_feeds
 from quantize_cli.runtime.timing import time_interleaved
 
 JOBS = {
@@ -36,7 +36,6 @@ PEERS = {
 }
 TIMING_SECONDS = 6
 HOPELESS = 0.5  # A file this slow is no rival, and takes minutes to score.
-FOLDER = partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
 
 
 @click.command()

@@ -124,11 +124,10 @@ def _write_table(
     whole = writer.before(node).target.only_dequantizes and not is_half
     table = writer.stored_weight(weight) if whole else writer.const(weight.codes)
     node.replace_input_with(0, table if weight.axis == 0 else writer.op("Transpose", table))
+    factors = None if tie is None else tie.factors
     if whole:  # The runtime's compiler is left to turn the two around.
-        if tie is not None:
-            writer.after(node).intercept(
-                node.outputs[0], lambda y: writer.op("Mul", y, tie.factors)
-            )
+        if factors is not None:
+            writer.after(node).intercept(node.outputs[0], lambda y: writer.op("Mul", y, factors))
         return
     ids = operand(node, 1)
     scales = None if weight.block or is_half else _row_scales(writer, weight, ids, tie is not None)
@@ -136,14 +135,11 @@ def _write_table(
     def dequantize(codes: ir.Value) -> ir.Value:
         if is_half:
             rows = writer.to_float(codes)
-            is_smoothed = tie is not None and not np.allclose(tie.factors, 1, 1e-3)
-            return writer.op("Mul", rows, tie.factors) if tie and is_smoothed else rows
-        rows = (
-            rows_of_blocks(writer, codes, ids, weight)
-            if scales is None
-            else writer.op("Mul", writer.to_float(codes), scales)
-        )
-        return rows if tie is None else writer.op("Mul", rows, tie.factors)
+        elif scales is None:
+            rows = rows_of_blocks(writer, codes, ids, weight)
+        else:
+            rows = writer.op("Mul", writer.to_float(codes), scales)
+        return rows if factors is None else writer.op("Mul", rows, factors)
 
     gathered = node.outputs[0]
     writer.after(node).intercept(gathered, dequantize)

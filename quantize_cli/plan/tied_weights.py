@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from quantize_cli.numerics.affine import decibels
 from quantize_cli.numerics.packing import BYTE_ZERO
@@ -45,7 +46,8 @@ def tie_tables(
                 spec = choices[table.name].spec
                 fits = spec.weight_bits == 8 or choices[name].spec == spec
                 if fits and sqnr_db >= _LEAST_DB:
-                    tie = Tie(name, factors)
+                    is_half = other.weights[0].codes.dtype == ir.DataType.FLOAT16
+                    tie = Tie(name, None if is_half and np.allclose(factors, 1, 1e-3) else factors)
                     rounded[table.name] = replace(rounded[table.name], tie=tie, sqnr_db=sqnr_db)
     return rounded
 

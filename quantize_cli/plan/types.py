@@ -92,7 +92,8 @@ class Tie:
     """A table that is stored as another layer's weight, times a factor for each column."""
 
     layer: str
-    factors: Array
+    factors: Array | None
+    """None for float16 weights that were not smoothed, which are the table as they stand."""
 
 
 @dataclass(frozen=True)

@@ -90,19 +90,30 @@ class Floor:
                     steps = small
                 elif self.strategy.size_first:
                     return take(steps)
-                elif (bare := self.goal.without_margin()).is_met(sensitivity, take(small)):
-                    is_met = partial(bare.is_met, sensitivity)
-                    return take(steps_to_bare_floor(small, lambda x: is_met(take(x)), budget // 4))
-                elif (more := on_more_samples(sensitivity, self.every)) and bare.is_met(
-                    more, take(small)
-                ):  # At the edge of what 8 bits can do, every step that helps is taken.
-                    return take(_nearest_miss(sensitivity, choices, small, budget))
+                elif (barely := self._without_margin(sensitivity, choices, small)) is not None:
+                    return take(barely)
             needed = fewest_steps(steps, holds, budget)
             if needed is None or all_float(take(needed)):
                 needed = _nearest_miss(sensitivity, choices, steps, budget)
         except OutOfRuns:  # The cheapest that met the goal, or else the closest to it.
             return take(max(tried, key=lambda trial: trial[0])[1])
         return take(needed)
+
+    def _without_margin(
+        self, sensitivity: Sensitivity, choices: Choices, steps: list[Step]
+    ) -> Sequence[Step] | None:
+        """Those of the steps that meet the bare floor, if all of them together do."""
+        bare, budget = self.goal.without_margin(), self.trials // 4
+
+        def holds(on: Sensitivity, some: Sequence[Step]) -> bool:
+            return bare.is_met(on, taking(choices, some, self.goal.reason))
+
+        if holds(sensitivity, steps):
+            return steps_to_bare_floor(steps, partial(holds, sensitivity), budget // 4)
+        more = on_more_samples(sensitivity, self.every)
+        if more and holds(more, steps):  # At the edge of what they can do, all that help are taken.
+            return _nearest_miss(sensitivity, choices, steps, budget)
+        return None
 
 
 def _with_room(tight: Sensitivity, choices: Choices) -> Sensitivity | None:

@@ -9,18 +9,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import (
-    Builder,
-    attribute,
-    constant,
-    is_op,
-    rank,
-    remove_unused,
-    sole_reader,
-)
+from quantize_cli.graph.edit import attribute, constant, is_op, rank, remove_unused, sole_reader
 from quantize_cli.graph.passes.known_sizes import fold_known_sizes
+from quantize_cli.graph.passes.no_ops import remove_no_ops
 from quantize_cli.graph.passes.shapes import infer_shapes
-from quantize_cli.graph.rewrite import nodes_of, operand, remove, swap_last_axes
+from quantize_cli.graph.rewrite import nodes_of, operand, swap_last_axes
 
 _MASKING = ("Add", "Max", "Where", "Cast")
 
@@ -41,9 +34,9 @@ def unfold_heads(model: ir.Model) -> None:
     found = [x for product in nodes_of(model, "MatMul") if (x := _folded_attention(product))]
     if not found:
         return
-    build = Builder(model)
     for attention in found:
-        _unfold(build, attention)
+        _unfold(attention)
+    remove_no_ops(model)
     remove_unused(model)
     for attention in found:
         _join_swaps(attention.key_swap)
@@ -120,7 +113,7 @@ def _up_to_next_product(product: ir.Node, heads: int | None) -> list[ir.Node]:
     return []
 
 
-def _unfold(build: Builder, found: _Folded) -> None:
+def _unfold(found: _Folded) -> None:
     queries, keys, values = found.sources
     found.product.replace_input_with(0, queries)
     found.key_swap.replace_input_with(0, keys)
@@ -130,16 +123,9 @@ def _unfold(build: Builder, found: _Folded) -> None:
         if is_op(node, "Softmax"):
             node.attributes.add(ir.AttrInt64("axis", -1))
         elif is_op(node, "Reshape"):
-            before, after = operand(node, 0), node.outputs[0]
-            if after.is_graph_output() and before.is_graph_output():
-                node.op_type = "Identity"
-                node.resize_inputs(1)
-                node.attributes.clear()
-                continue
-            if after.is_graph_output():
-                build.replace(after, before)
-            after.replace_all_uses_with(before)
-            remove(node)
+            node.op_type = "Identity"
+            node.resize_inputs(1)
+            node.attributes.clear()
 
 
 def _join_swaps(swap: ir.Node) -> None:
