@@ -11,6 +11,7 @@ from quantize_cli.emit.half import compute_in_float16
 from quantize_cli.emit.ort_cpu.channel_padding import pad_channels
 from quantize_cli.emit.ort_cpu.integer_attention import score_in_integers
 from quantize_cli.emit.ort_cpu.resize_copies import resize_by_copies
+from quantize_cli.emit.ort_cpu.stem import widen_stems
 from quantize_cli.plan.costs import CostModel
 from quantize_cli.plan.draft import Draft
 from quantize_cli.plan.fused_attention import fusable_attentions
@@ -55,7 +56,10 @@ class Candidates:
         if not self.any_operator:
             return candidate
         resize_by_copies(candidate.model)
-        return replace(candidate, padded=self.pads_channels and pad_channels(candidate.model))
+        if not self.pads_channels:
+            return candidate
+        padded = pad_channels(candidate.model)
+        return replace(candidate, padded=widen_stems(candidate.model) or padded)
 
     def build(self, choices: Choices) -> Candidate:
         model, layers, target = self.draft.model, self.draft.layers, self.draft.format.target

@@ -116,3 +116,41 @@ def test_a_resize_that_repeats_pixels_is_a_copy(factors, grid, rounding, copies,
     assert ("Expand" in kernels, "Resize" in kernels) == (copies, not copies)
     assert kernels.count("Transpose") == 2
     assert_same_answers(fast, plain)
+
+
+def strided_stem(width, k, pads, stride=2, bias=True, declared=None, after="Relu"):
+    n = net()
+    x = n.input("x", (2, 3, 10, declared or width))
+    # Like neighbours, as in a trained stem, so that every pair of them is near the limit.
+    w = np.float32(1 + n.rng.random((16, 3, k, k)) / 9) * n.rng.choice([-1, 1], (16, 3, k, k))
+    operands = [w.astype(np.float32) / k, *[n.bias(16)] * bias]
+    x = n.op("Conv", x, *operands, pads=pads, strides=[stride] * 2, kernel_shape=[k, k])
+    model, _ = n.done(n.conv(n.op(after, x), 16, 16), (2, 16, None, None))
+    return model, [{"x": x} for x in n.rng.standard_normal((8, 2, 3, 10, width), np.float32)]
+
+
+@pytest.mark.parametrize(
+    ("case", "shape"),
+    [
+        (strided_stem(16, 3, [1] * 4), (32, 12)),
+        (strided_stem(16, 7, [3] * 4), (32, 12)),
+        (strided_stem(12, 6, [2] * 4, after="Sigmoid"), (32, 12)),
+        (strided_stem(16, 3, [0, 0, 1, 1], bias=False), (32, 12)),
+        (strided_stem(16, 7, [2, 5, 0, 0]), (32, 12)),
+        (strided_stem(4, 2, [0] * 4), (32, 12)),
+        (strided_stem(16, 3, [0] * 4), (16, 4)),
+        (strided_stem(18, 3, [1] * 4), (16, 4)),
+        (strided_stem(16, 3, [1] * 4, stride=1), (16, 4)),
+        (strided_stem(16, 3, [1] * 4, declared="width"), (16, 4)),
+    ],
+)
+def test_a_stem_that_halves_a_fixed_width_joins_pixels(case, shape, processor, tmp_path):
+    processor("arm")
+    plain = run(case)
+    processor("vnni")
+    joined = run(case)
+    assert weight_shapes(joined) == {shape, (16, 16)}
+    assert set(joined.kernels) == {"QLinearConv"}
+    assert optimized_op_types(joined.model, tmp_path).count("Transpose") == 2
+    assert not violations(ir.from_proto(joined.model), "cpu")
+    assert_same_answers(plain, joined)
