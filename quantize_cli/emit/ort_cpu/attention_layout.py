@@ -26,11 +26,9 @@ def put_tokens_first(writer: Writer, layers: Mapping[str, Layer]) -> None:
     """Comes after the activations are written, and before the layers are."""
     readers: defaultdict[object, list[Projection | None]] = defaultdict(list)
     for name, layer in layers.items():
-        node = writer.nodes[name]
-        if layer.kind == "dense" and _may_turn(writer.plan.choices[name]):
-            readers[node.inputs[0], node.graph, writer.plan.choices[name].fuse_bias].append(
-                projection_of(node, layer)
-            )
+        node, choice = writer.nodes[name], writer.plan.choices[name]
+        if layer.kind == "dense" and _may_turn(choice):
+            readers[node.inputs[0], node.graph, choice.fuse_bias].append(projection_of(node, layer))
     for group in readers.values():
         projections = [projection for projection in group if projection is not None]
         if not projections:
@@ -38,17 +36,19 @@ def put_tokens_first(writer: Writer, layers: Mapping[str, Layer]) -> None:
         first = projections[0].layer
         choice = writer.plan.choices[name_of(first)]
         # Unless it is the codes that are turned, a reader left behind would quantize them again.
-        if choice.fuse_bias or len(projections) == len(group):
+        if choice.spec.static_bits or len(projections) == len(group):
             turned = writer.before(first).op("Transpose", first.inputs[0], perm=_TOKENS_FIRST)
             if choice.fuse_bias:
                 writer.skip_node()
+            elif choice.spec.static_bits:  # The runtime moves the Transpose onto the codes.
+                parameters = writer.ranges.parameters(layers[name_of(first)].input, 8)
+                turned = writer.round_trip(turned, *parameters, 8)
             for projection in projections:
                 _turn(writer, projection, turned)
 
 
 def _may_turn(choice: Choice) -> bool:
-    """Plain Q/DQ is left as other tools expect to find it."""
-    return choice.spec.is_integer and choice.writer != "qdq"
+    return choice.spec.is_integer and (choice.writer != "qdq" or choice.spec.static_bits == 8)
 
 
 def _turn(writer: Writer, projection: Projection, x: ir.Value) -> None:

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from quantize_cli.audit.rules import violations
 from tests.harness import optimized_op_types, outputs_of, run, sqnr_db
 from tests.models.networks import net
 from tests.prune.encoders import EXPORTS, feed_for
@@ -36,7 +37,9 @@ def per_token(case, folder):
     return {"overrides": folder / "o.toml"}
 
 
-@pytest.mark.parametrize("form", [lambda *_: {}, lambda *_: {"mode": "dynamic"}, per_token])
+@pytest.mark.parametrize(
+    "form", [lambda *_: {}, lambda *_: {"mode": "dynamic"}, lambda *_: {"method": "kl"}, per_token]
+)
 def test_heads_are_split_without_a_copy_each_and_no_output_changes(form, tmp_path, monkeypatch):
     case = block()
     done = run(case, effort="fast", **form(case, tmp_path))
@@ -61,9 +64,31 @@ def test_only_a_reshape_that_keeps_batch_and_tokens_is_turned(split, copies, tmp
     assert done.sqnr_db() > 25
 
 
-@pytest.mark.parametrize("options", [{"method": "minmax"}, {"target": "openvino"}])
-def test_plain_qdq_keeps_the_model_s_own_layout(options):
-    assert run(block(), effort="fast", **options).op_types.count("Transpose") == 4
+def test_another_runtime_gets_the_model_s_own_layout():
+    assert run(block(), effort="fast", target="openvino").op_types.count("Transpose") == 4
+
+
+@pytest.mark.parametrize("shape", [FREE, (2, TOKENS, WIDTH)])
+def test_plain_qdq_stays_plain_when_it_is_turned(shape):
+    done = run(block(shape), effort="fast", method="kl")
+    made_by = {y: node.op_type for node in done.model.graph.node for y in node.output}
+    names = {layer.name for layer in done.result.layers}
+    for node in done.model.graph.node:
+        if node.name in names:
+            assert [made_by[x] for x in node.input] == ["DequantizeLinear"] * 2
+        elif node.op_type == "DequantizeLinear":
+            assert made_by.get(node.input[0]) in ("QuantizeLinear", None)
+    assert all(layer.integer_kernel for layer in done.result.layers)
+    assert not violations(ir.from_proto(done.model), "cpu")
+
+
+def test_the_keys_bias_takes_no_node_and_no_output_changes(monkeypatch):
+    case = block()
+    done = run(case, effort="fast", method="kl")
+    monkeypatch.setattr("quantize_cli.emit.key_biases", lambda *_: [])
+    whole = run(case, effort="fast", method="kl")
+    assert done.op_types.count("Add") == whole.op_types.count("Add") - 1
+    assert sqnr_db(*(outputs_of(x.model, case[1][:4]) for x in (whole, done))) > 60
 
 
 @pytest.mark.parametrize(
