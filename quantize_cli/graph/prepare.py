@@ -9,6 +9,7 @@ from quantize_cli.graph.passes.duplicates import merge_duplicates
 from quantize_cli.graph.passes.float32 import compute_in_float32
 from quantize_cli.graph.passes.fold_affine import fold_affine
 from quantize_cli.graph.passes.fold_constants import fold_constants
+from quantize_cli.graph.passes.fold_focus import fold_focus
 from quantize_cli.graph.passes.fold_pad import fold_pads
 from quantize_cli.graph.passes.folded_heads import unfold_heads
 from quantize_cli.graph.passes.functions import inline_functions
@@ -39,6 +40,7 @@ _REWRITES = (
     normalize_gemms,
     fold_affine,
     fold_pads,
+    fold_focus,
     use_global_pools,
     remove_unused,
     merge_duplicates,
