@@ -11,8 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import clevercsv
-
 from quantize_cli.data.formats.numbers import is_number
 from quantize_cli.data.formats.text_files import read_text
 from quantize_cli.data.sample import Context
@@ -90,6 +88,8 @@ def read_table(path: Path, context: Context, names: Collection[str]) -> Table:
 def _parse(text: str, path: Path, known: set[str]) -> list[TableRow]:
     if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to name the delimiter.
         return _rows(text[hint.end() - 1 :], hint[1], path)
+    import clevercsv  # Slow to import, and most runs read no table.
+
     start = re.sub(r"[\"'\\]", "", _QUOTED_CELL.sub("text", text[:_SNIFFED_CHARACTERS]))
     lines = [line for line in start.split("\n") if line.strip()][:_SNIFFED_ROWS] or [""]
     dialect = clevercsv.Sniffer().sniff("\n".join(lines), delimiters=list("\t;|,"))
