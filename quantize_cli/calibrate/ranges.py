@@ -1,17 +1,21 @@
 """Each tensor's range, from its statistics, the method and the user's overrides."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from quantize_cli.calibrate.methods import METHODS
 from quantize_cli.calibrate.statistics import Statistics
 from quantize_cli.calibrate.thresholds import Range, choose_range, range_sqnr
 from quantize_cli.numerics.affine import FLOAT8_DB, Grid
 from quantize_cli.numerics.masks import SOFT_MASK
+from quantize_cli.plan.flat_tails import Span
 from quantize_cli.plan.overrides import Overrides
 from quantize_cli.plan.targets import Format
 from quantize_cli.plan.types import Joint
 
 _ROOM = 1.25  # Costs 1.9 dB of step size, and spares peaks a quarter above those seen.
+_EVERYTHING = -math.inf, math.inf
 _JOINING_DB = 3
 """A Concat's scale spares it one rounding, which makes up for this much at another reader."""
 
@@ -28,6 +32,8 @@ class Ranges:
     fixed_16_bit: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     """Scales and zero points that the target lays down, by tensor."""
     joints: Mapping[str, Joint] = field(default_factory=dict)
+    spans: Mapping[str, Span] = field(default_factory=dict)
+    """Of each tensor that only an activation reads, the values that it tells apart."""
     roomy: bool = False
     """Clip nothing, whatever the method, and leave room for values that calibration did not see."""
     _chosen: dict[tuple[str, int], Range] = field(default_factory=dict, init=False)
@@ -97,14 +103,24 @@ class Ranges:
             method = "absmax" if self.method == "auto" or self.roomy else self.method
             found = choose_range(statistics, method, replace(grid, floating=False), self.percentile)
             return replace(found, sqnr_db=FLOAT8_DB)
+        least, most = self._span(tensor)
+        telling = statistics.clamped(least, most) if tensor in self.spans else statistics
         # With 16 bits the steps are so fine that room costs nothing.
         if not (self.roomy or (self.method == "auto" and grid.bits > 12)):
-            return choose_range(statistics, self.method, grid, self.percentile)
+            return choose_range(telling, self.method, grid, self.percentile)
         # Samples that all reach the same peak, as at a clamp, show that no more room is needed.
         varies = statistics.count and statistics.average_peak < 0.98 * statistics.peak
         room = _ROOM if varies else 1.0
         low, high = room * min(statistics.minimum, 0), room * max(statistics.maximum, 0)
-        return Range(low, high, "minmax", range_sqnr(statistics, low, high, grid))
+        low, high = max(low, least), min(high, most)
+        return Range(low, high, "minmax", range_sqnr(telling, low, high, grid))
+
+    def _span(self, tensor: str) -> Span:
+        """A tail is all that a tensor has, unless some values lie well inside the bound."""
+        statistics, (low, high) = self.statistics[tensor], self.spans.get(tensor, _EVERYTHING)
+        is_inside = statistics.maximum > low / 2 and statistics.minimum < high / 2
+        applies = METHODS[self.method].skips_flat_tails and is_inside and low < 0 < high
+        return (low, high) if applies else _EVERYTHING
 
     def _group(self, tensor: str) -> set[str]:
         """The tensors that must share this one's scale, through any chain of groups."""

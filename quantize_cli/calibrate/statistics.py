@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -94,6 +94,14 @@ class Statistics:
         self.peak_sum += later.peak_sum
         self.decayed_peak_sum *= _DECAY**later.samples
         self.decayed_peak_sum += later.decayed_peak_sum
+
+    def clamped(self, low: float, high: float) -> Statistics:
+        """For a range: as if the values had been clamped to these bounds, which hold zero."""
+        ends = max(self.minimum, low), min(self.maximum, high)
+        inner = replace(self, minimum=ends[0], maximum=ends[1], bins=np.zeros_like(self.bins))
+        kept = inner.span
+        np.add.at(inner.bins, np.arange(2 * SIDE).clip(kept.start, kept.stop - 1), self.bins)
+        return inner
 
     @property
     def peak(self) -> float:

@@ -18,6 +18,7 @@ from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.graph.store import fingerprint
 from quantize_cli.plan.draft import Draft, choices_for_speed
+from quantize_cli.plan.flat_tails import telling_spans
 from quantize_cli.plan.types import Choice
 from quantize_cli.recipe.options import PruneOptions
 from quantize_cli.recipe.resolve import Recipe
@@ -78,7 +79,7 @@ def proposed(
     how = options.method, options.percentile, draft.format, draft.overrides, draft.fixed_scales()
     plan = draft.widest_plan()
     ranges, costs = (
-        Ranges(found.statistics, plan.shared, *how, plan.joints),
+        Ranges(found.statistics, plan.shared, *how, plan.joints, telling_spans(draft.model)),
         costs_for(draft.format.target, machine),
     )
     seen = {name: found.seen.get(name) for name in draft.layers}

@@ -26,7 +26,8 @@ def join_spelled_out(model: ir.Model) -> None:
     """Needs opset 20, and known shapes."""
     build = Builder(model)
     for erf in nodes_of(model, "Erf"):
-        _join_gelu(erf)
+        if found := gelu_around(erf):
+            _become(found[1], "Gelu", found[0])
     for norm in nodes_of(model, "LayerNormalization"):
         _split_affine(build, norm)
     for root in nodes_of(model, "Sqrt"):
@@ -36,22 +37,23 @@ def join_spelled_out(model: ir.Model) -> None:
     remove_unused(model)
 
 
-def _join_gelu(erf: ir.Node) -> None:
-    """x * (1 + erf(x / sqrt 2)) / 2, with its factors in any order."""
+def gelu_around(erf: ir.Node) -> tuple[ir.Value, ir.Node] | None:
+    """The x and the last node of x * (1 + erf(x / sqrt 2)) / 2, with its factors in any order."""
     scaled, add = operand(erf, 0).producer(), sole_reader(erf.outputs[0])
     x = _beside(scaled, "Div", math.sqrt(2)) or _beside(scaled, "Mul", math.sqrt(0.5))
     if x is None or add is None or _beside(add, "Add", 1) is None:
-        return
+        return None
     first = sole_reader(add.outputs[0])
     if first is None or not is_op(first, "Mul"):
-        return
+        return None
     other, last = _other(first, add.outputs[0]), sole_reader(first.outputs[0])
     if _beside(other.producer(), "Mul", 0.5) is x:
-        _become(first, "Gelu", x)
-    elif last is not None and is_op(last, "Mul"):
+        return x, first
+    if last is not None and is_op(last, "Mul"):
         factors = other, _other(last, first.outputs[0])
         if x in factors and any(_is_number(factor, 0.5) for factor in factors):
-            _become(last, "Gelu", x)
+            return x, last
+    return None
 
 
 def _join_norm(build: Builder, root: ir.Node) -> None:
