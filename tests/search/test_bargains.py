@@ -10,7 +10,7 @@ def stem_and_blocks(offset):
     n = net()
     bias = np.where(np.arange(128) == 0, offset, 0).astype(np.float32)
     frames = n.op("Conv", n.input("x", (1, 4, 32)), n.weight(128, 4, 3), bias, pads=[1, 1])
-    x = n.op("Transpose", n.op("Tanh", frames), perm=[0, 2, 1])
+    x = n.op("Transpose", n.op("Atan", frames), perm=[0, 2, 1])
     for _ in range(2):
         x = n.op("Add", x, n.dense(norm(n, x, 128), 128, 128))
     return n.done(x, (1, 32, 128))

@@ -28,7 +28,8 @@ def put_tokens_first(writer: Writer, layers: Mapping[str, Layer]) -> None:
     for name, layer in layers.items():
         node, choice = writer.nodes[name], writer.plan.choices[name]
         if layer.kind == "dense" and _may_turn(choice):
-            readers[node.inputs[0], node.graph, choice.fuse_bias].append(projection_of(node, layer))
+            alike = node.inputs[0], node.graph, choice.fuse_bias, choice.spec.static_bits
+            readers[alike].append(projection_of(node, layer))
     for group in readers.values():
         projections = [projection for projection in group if projection is not None]
         if not projections:
