@@ -92,26 +92,32 @@ def per_token_values(inputs: float, outputs: float) -> float:
 
 _INTEGER = dict.fromkeys(("int8", "int8-lstm", "dynamic", "int4"), 0)
 
-AVX2 = CostModel(
+UNMEASURED = CostModel(
     extra_time=_INTEGER | {"per-token": 0.1, "int8-blocks": 0.5},
     float_extra_time=1,
     elementwise=38,
-    least_intensity=22,
+    least_intensity=0,
     least_mixed_intensity=22,
     noticeable_work=1e6,
 )
-"""Set on x86 without VNNI, with the models of the benchmark's `peers` and `small` suites."""
+"""Estimates for any other processor. No network is assumed slower all in integers."""
+
+AVX2 = replace(
+    UNMEASURED,
+    extra_time=_INTEGER | {"per-token": 0.2, "int8-blocks": 1.3},
+    float_extra_time=0.8,
+    least_intensity=22,
+)
+"""The times are from `benchmarks/kernels.py` on an EPYC. `elementwise` and the intensities were
+set on whole models, those of the `peers` and `small` suites."""
 
 VNNI = replace(
-    AVX2,
+    UNMEASURED,
     extra_time=_INTEGER | {"per-token": 0.3, "int8-blocks": 1.1},
     float_extra_time=1.5,
     least_intensity=10,
     padding_pays=True,
 )
-"""From `benchmarks/kernels.py` on a Xeon, whose elementwise cost lay on both sides of AVX2's."""
-
-UNMEASURED = replace(AVX2, least_intensity=0)
-"""For every other processor: the same costs, but no network is assumed slower all in integers."""
+"""From `benchmarks/kernels.py` on a Xeon, and checked on an EPYC."""
 
 COSTS: Mapping[str, CostModel] = {"x86": AVX2, "vnni": VNNI}
