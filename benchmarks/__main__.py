@@ -1,5 +1,6 @@
 """The benchmark's command line."""
 
+import compileall
 import platform
 import re
 from functools import partial
@@ -60,6 +61,7 @@ def main(
     chosen = [(name, item) for name, item in chosen if name not in lacking]
     if not chosen:
         raise click.UsageError("No row has that suite, model and tool.")
+    compileall.compile_dir(ROOT / "quantize_cli", quiet=1)  # As pip has done for the peers.
     try:
         for index, (name, item) in enumerate(sorted(chosen, key=lambda pair: pair[1].last), 1):
             row = noting_failure(partial(item.measure, space))() | {"machine": machine}

@@ -42,8 +42,14 @@ COLUMNS = {
     "Each token": "{each token:.2f}x",
     "Printed dB": "{printed dB:.1f}",
     "Measured dB": "{measured dB:.1f}",
+    "Agreement": "{agreement:.1f}%",
+    "Score lost": "{drop_percent:.1f}%",
+    "Printed agreement": "{printed agreement:.1f}%",
+    "Printed score": "{printed quantized_score:.2f}",
     "Figures": "{figures}",
 }
+_OF_THE_TOOL = ("sqnr_db", "float_score", "quantized_score", "drop_percent")
+"""A job's lines hold these too. They are shown only where they have a column."""
 _TEXT = ("Figures", "Times as fast as")
 _NAMING = ("job", "model"), ("runtime", "file", "flags", "padding")
 MARKERS = {
@@ -97,7 +103,7 @@ def _listed(suite: str, line: Record) -> list[str]:
     rest = "; ".join(
         f"{key.replace('_', ' ')} {value:.4g}"
         for key, value in line.items()
-        if isinstance(value, int | float) and key not in shown
+        if isinstance(value, int | float) and key not in shown and not key.endswith(_OF_THE_TOOL)
     )
     names = [" ".join(str(line[x]) for x in keys if x in line) for keys in _NAMING]
     return [*names, *_figures(suite, line | {"figures": rest})]
@@ -118,7 +124,7 @@ def _figures(suite: str, fields: Record) -> list[str]:
 
 def _cell(template: str, fields: Record) -> str:
     try:
-        return template.format(**fields)
+        return template.format(**{key: x for key, x in fields.items() if x is not None})
     except KeyError:
         return ""
 

@@ -231,11 +231,11 @@ SUITES = {
         ],
     ),
     "jobs": Suite(
-        (*FIGURES, "Smaller", "Over float", "Time s"),
+        (*FIGURES, "Printed score", "Printed agreement", "Smaller", "Over float", "Time s"),
         _listings("jobs", "yolox detr ocr wav2vec2 cranfield dtln", "sources"),
     ),
     "floors": Suite(
-        FIGURES,
+        ("Agreement", "Score lost", *FIGURES),
         _listings(
             "jobs", "yolox resnet18 distilbert ocr distilgpt2 sts", "sources", flag="--floors"
         ),
