@@ -45,7 +45,7 @@ COLUMNS = {
     "Agreement": "{agreement:.1f}%",
     "Score lost": "{drop_percent:.1f}%",
     "Printed agreement": "{printed agreement:.1f}%",
-    "Printed score": "{printed quantized_score:.2f}",
+    "Printed score": "{printed quantized_score:.2%}",
     "Figures": "{figures}",
 }
 _OF_THE_TOOL = ("sqnr_db", "float_score", "quantized_score", "drop_percent")

@@ -94,10 +94,10 @@ def test_the_lines_that_a_command_prints_of_one_file_become_one_row():
     printed = """a banner
 {"job": "yolox", "file": "ours", "seconds": 61.25, "warnings": []}
 {"job": "yolox", "file": "float", "mAP": 33.791, "speedup": 1}
-{"job": "yolox", "file": "ours", "printed": {"quantized_score": 33.4, "agreement": null}}
-{"job": "yolox", "file": "ours", "printed": {"float_score": 33.8}}"""
+{"job": "yolox", "file": "ours", "printed": {"quantized_score": 0.334, "agreement": null}}
+{"job": "yolox", "file": "ours", "printed": {"float_score": 0.338}}"""
     row = {"lines": listings.merged(printed)}
     assert page.lines("jobs", SUITES["jobs"].rows[0], row) == [
-        ["yolox", "ours", "", "33.40", "", "", "", "61.2"],
+        ["yolox", "ours", "", "33.40%", "", "", "", "61.2"],
         ["yolox", "float", "mAP 33.79", "", "", "", "1.00x", ""],
     ]
