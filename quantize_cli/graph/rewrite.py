@@ -64,6 +64,19 @@ def set_constant(build: Builder, node: ir.Node, index: int, values: Array) -> No
     node.replace_input_with(index, build.before(node).const(values, hint))
 
 
+def become(node: ir.Node, op_type: str, *inputs: ir.Value) -> None:
+    """Change a node in place, so that its output keeps its name. Its attributes stay."""
+    node.op_type = op_type
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
+
+
+def become_identity(node: ir.Node, source: ir.Value) -> None:
+    become(node, "Identity", source)
+    node.attributes.clear()
+
+
 def become_constants(node: ir.Node, results: Sequence[Array | ir.TensorProtocol]) -> None:
     """Replace a node by initializers with the names of its outputs."""
     graph = node.graph

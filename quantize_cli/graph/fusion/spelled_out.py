@@ -19,7 +19,7 @@ from quantize_cli.graph.edit import (
     remove_unused,
     sole_reader,
 )
-from quantize_cli.graph.rewrite import follow_with, nodes_of, operand
+from quantize_cli.graph.rewrite import become, follow_with, nodes_of, operand
 
 
 def join_spelled_out(model: ir.Model) -> None:
@@ -27,7 +27,7 @@ def join_spelled_out(model: ir.Model) -> None:
     build = Builder(model)
     for erf in nodes_of(model, "Erf"):
         if found := gelu_around(erf):
-            _become(found[1], "Gelu", found[0])
+            become(found[1], "Gelu", found[0])
     for norm in nodes_of(model, "LayerNormalization"):
         _split_affine(build, norm)
     for root in nodes_of(model, "Sqrt"):
@@ -70,7 +70,7 @@ def _join_norm(build: Builder, root: ir.Node) -> None:
     x = operand(difference, 0)
     width = x.shape[-1] if x.shape else None
     if _averaged(operand(difference, 1)) is x and isinstance(width, int):
-        _become(division, "LayerNormalization", x, *_neutral(build.before(division), (width,)))
+        become(division, "LayerNormalization", x, *_neutral(build.before(division), (width,)))
         division.attributes.add(ir.AttrFloat32("epsilon", float(epsilon.item())))
 
 
@@ -81,7 +81,7 @@ def _split_affine(build: Builder, norm: ir.Node) -> None:
     if bias is not None:
         follow_with(build, norm, "Add", bias)
     follow_with(build, norm, "Mul", gain)
-    _become(norm, norm.op_type, operand(norm, 0), *_neutral(build.before(norm), values.shape))
+    become(norm, norm.op_type, operand(norm, 0), *_neutral(build.before(norm), values.shape))
 
 
 def _give_scalars_an_axis(build: Builder, node: ir.Node) -> None:
@@ -125,10 +125,3 @@ def _is_number(value: ir.Value | None, number: float) -> bool:
 
 def _other(node: ir.Node, value: ir.Value) -> ir.Value:
     return operand(node, int(node.inputs[0] is value))
-
-
-def _become(node: ir.Node, op_type: str, *inputs: ir.Value) -> None:
-    node.op_type = op_type
-    node.resize_inputs(len(inputs))
-    for index, value in enumerate(inputs):
-        node.replace_input_with(index, value)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, attribute, constant, input_at, is_op, sole_reader
 from quantize_cli.graph.rewrite import (
+    become_identity,
     constant_operand,
     float_constant,
     nodes_of,
@@ -35,10 +36,8 @@ def fold_focus(model: ir.Model) -> None:
         if sorted(corners) == _CORNERS and len(sources) == 1 and (source := sources.pop()):
             _enlarge(build, conv, corners)
             # The tensor keeps its name, by which overrides and statistics may know it.
-            concat.op_type, concat.outputs[0].shape = "Identity", source.shape
-            concat.attributes.clear()
-            concat.resize_inputs(1)
-            concat.replace_input_with(0, source)
+            become_identity(concat, source)
+            concat.outputs[0].shape = source.shape
 
 
 def _is_plain(conv: ir.Node) -> bool:

@@ -13,7 +13,7 @@ from quantize_cli.graph.edit import attribute, constant, is_op, rank, remove_unu
 from quantize_cli.graph.passes.known_sizes import fold_known_sizes
 from quantize_cli.graph.passes.no_ops import remove_no_ops
 from quantize_cli.graph.passes.shapes import infer_shapes
-from quantize_cli.graph.rewrite import nodes_of, operand, swap_last_axes
+from quantize_cli.graph.rewrite import become_identity, nodes_of, operand, swap_last_axes
 
 _MASKING = ("Add", "Max", "Where", "Cast")
 
@@ -123,9 +123,7 @@ def _unfold(found: _Folded) -> None:
         if is_op(node, "Softmax"):
             node.attributes.add(ir.AttrInt64("axis", -1))
         elif is_op(node, "Reshape"):
-            node.op_type = "Identity"
-            node.resize_inputs(1)
-            node.attributes.clear()
+            become_identity(node, operand(node, 0))
 
 
 def _join_swaps(swap: ir.Node) -> None:
