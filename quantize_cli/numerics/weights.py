@@ -12,6 +12,8 @@ PAIR_LIMIT = 128
 """Without VNNI, x86 adds two uint8 x int8 products in an int16: 255 x 128 is the most that fits."""
 
 COLOURS = 3
+LARGEST_STEM = 7 * 7
+"""A kernel of more positions cuts patches, and its product is efficient as it is."""
 
 _CHUNK_VALUES = 1 << 21  # 8 MB at a time: larger is no faster, and needs more memory.
 
@@ -85,8 +87,8 @@ def spread_columns(matrix: Array, most: int) -> slice:
 def summed_pairs(depth: int, positions: int) -> Array:
     """onnxruntime pairs rows straight through; OpenVINO starts again at each kernel position."""
     row = np.arange(depth)
-    if positions > 1 and depth == COLOURS * positions:  # Its pixels may be joined, at any offset.
-        return row > 0
+    if 1 < positions <= LARGEST_STEM and depth == COLOURS * positions:
+        return row > 0  # A stem's pixels may be joined, at any offset.
     return np.asarray((row % 2 == 1) | (row % (depth // positions) % 2 == 1))
 
 

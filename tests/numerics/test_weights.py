@@ -38,6 +38,11 @@ def largest_pair_sum(codes, positions):
     return np.abs(codes[:, second].astype(int) + codes[:, second - 1]).max()
 
 
+@pytest.mark.parametrize(("side", "may_be_joined"), [(3, True), (7, True), (16, False)])
+def test_only_a_stem_s_weights_are_safe_in_every_pairing(side, may_be_joined):
+    assert summed_pairs(3 * side**2, side**2)[1:].all() == may_be_joined
+
+
 @pytest.mark.parametrize("size", [1023, 1024, 1025, 2048, 4097])
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("trailing", [(), (2, 2)])

@@ -29,10 +29,9 @@ from quantize_cli.graph.edit import (
 )
 from quantize_cli.graph.rewrite import constant_operand, nodes_of, operand
 from quantize_cli.numerics.tensors import Array
-from quantize_cli.numerics.weights import COLOURS
+from quantize_cli.numerics.weights import COLOURS, LARGEST_STEM
 from quantize_cli.plan.operators import CLAMPS
 
-_LARGEST = 7 * 7  # A larger kernel cuts patches, and its product is efficient as it is.
 _READ, _WRITTEN = 4, 2
 """Pixels that become one. A stride of 2 is then a stride of 1."""
 
@@ -53,8 +52,8 @@ def _is_stem(conv: ir.Node) -> bool:
     if not (is_integer(conv) and is_dense(conv)):
         return False
     outputs, inputs, *kernel = weight_shape(conv)
-    fits = outputs >= LEAST_OUTPUTS and outputs % CHANNEL_STEP == 0 and np.prod(kernel) <= _LARGEST
-    return bool(fits and inputs == COLOURS)
+    fits = outputs >= LEAST_OUTPUTS and outputs % CHANNEL_STEP == 0
+    return bool(fits and inputs == COLOURS and np.prod(kernel) <= LARGEST_STEM)
 
 
 def _joinable_width(conv: ir.Node) -> int | None:
