@@ -103,10 +103,11 @@ class Ranges:
             method = "absmax" if self.method == "auto" or self.roomy else self.method
             found = choose_range(statistics, method, replace(grid, floating=False), self.percentile)
             return replace(found, sqnr_db=FLOAT8_DB)
-        least, most = self._span(tensor)
+        # With 16 bits the steps are so fine that room costs nothing, and no tail is flat to them.
+        is_fine = grid.bits > 12
+        least, most = _EVERYTHING if is_fine else self._span(tensor)
         telling = statistics.clamped(least, most) if tensor in self.spans else statistics
-        # With 16 bits the steps are so fine that room costs nothing.
-        if not (self.roomy or (self.method == "auto" and grid.bits > 12)):
+        if not (self.roomy or (self.method == "auto" and is_fine)):
             return choose_range(telling, self.method, grid, self.percentile)
         # Samples that all reach the same peak, as at a clamp, show that no more room is needed.
         varies = statistics.count and statistics.average_peak < 0.98 * statistics.peak

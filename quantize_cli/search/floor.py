@@ -29,7 +29,7 @@ _SIZE_FIRST_SHARE, _SHARE_IN_A_LOOP = 0.3, 0.2
 loop, size is also the time of each token."""
 _NEAR_ENOUGH_DB = 0.3
 """Where the goal is out of reach, steps that together gain less than this are not taken."""
-_ROOMY = "To reach the floor, no range clips: this model's signal is in its rare peaks."
+_ROOMY = "To reach the floor, no range clips a peak: this model's signal is in its rare peaks."
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,10 @@ def test_a_tail_that_matters_is_kept(case):
     assert range_of(run(case, effort="fast")).low < -190
 
 
+def test_sixteen_bits_tell_a_tail_apart():
+    assert range_of(run(with_dead_channels(silu), effort="fast", activations="int16")).low < -200
+
+
 def test_clamped_statistics_are_those_of_the_clamped_values():
     values = np.random.default_rng(0).normal(0, 5, 9000).astype(np.float32)
     found = Statistics.of(values).clamped(-3, 20)
