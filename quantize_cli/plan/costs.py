@@ -116,8 +116,10 @@ VNNI = replace(
     extra_time=_INTEGER | {"per-token": 0.3, "int8-blocks": 1.1},
     float_extra_time=1.5,
     least_intensity=10,
+    least_mixed_intensity=18,
     padding_pays=True,
 )
-"""From `benchmarks/kernels.py` on a Xeon, and checked on an EPYC."""
+"""From `benchmarks/kernels.py` on a Xeon, and checked on an EPYC. The mixed intensity was set on
+whole networks: at 16 or less they ran at 0.7x to 1.2x of float, and over 22 at 1.4x to 2x."""
 
 COSTS: Mapping[str, CostModel] = {"x86": AVX2, "vnni": VNNI}

@@ -1,4 +1,4 @@
-"""Faster choices that the task's floor still allows."""
+"""Faster choices that the floor still allows."""
 
 import contextlib
 
@@ -40,8 +40,7 @@ def unmixed(sensitivity: Sensitivity, start: Choices, raised: Choices, goal: Goa
     """Float compute throughout, where the integer layers that are left would only cost time."""
     candidates = sensitivity.candidates
     layers = candidates.draft.layers
-    is_slow = candidates.costs.slow_when_mixed(layers, candidates.work, raised)
-    if not (sensitivity.trials.judge.task_steers and is_slow):
+    if not candidates.costs.slow_when_mixed(layers, candidates.work, raised):
         return raised
     convs = [name for name, layer in layers.items() if layer.kind == "conv"]
     reason = f"{goal.reason}, so much must compute in float that the rest is faster there too"

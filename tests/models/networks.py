@@ -76,9 +76,9 @@ def one_fragile_layer(loudness=100):
     return n.done(y, (16, 32), lambda _: {x: n.noise(16, 32), large: loudness * n.noise(16, 32)})
 
 
-def thin_depthwise():
+def thin_depthwise(width=16):
     n = net()
-    x = n.input("x", (1, 16, 16, 16))
+    x = n.input("x", (1, width, 16, 16))
     for _ in range(3):
-        x = n.relu(n.conv(n.relu(n.conv(x, 16, 16, group=16)), 16, 16, k=1))
-    return n.done(x, (1, 16, 16, 16))
+        x = n.relu(n.conv(n.relu(n.conv(x, width, width, group=width)), width, width, k=1))
+    return n.done(x, (1, width, 16, 16))

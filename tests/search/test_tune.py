@@ -3,8 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from quantize_cli.plan.choose import stored
+from quantize_cli.plan.costs import VNNI
 from quantize_cli.search import tune
-from quantize_cli.stages import search
+from quantize_cli.stages import calibrate, search
 from quantize_cli.verify import stand_in
 from tests.harness import run
 from tests.models.networks import residual_cnn, thin_depthwise
@@ -26,6 +28,25 @@ def test_a_thin_depthwise_network_computes_in_float_by_rule(
 ):
     monkeypatch.setattr(stand_in, "processor_kind", lambda: processor)
     assert set(run(thin_depthwise(), effort="fast", **options).precisions) == {precision}
+
+
+def test_a_depthwise_network_that_the_floor_would_mix_computes_in_float(monkeypatch):
+    monkeypatch.setattr(stand_in, "processor_kind", lambda: "vnni")
+    case = thin_depthwise(56)
+    assert set(run(case, min_sqnr=10).precisions) == {"int8"}
+    stricter = run(case, min_sqnr=30)
+    assert set(stricter.precisions) == {"weights"}
+    assert all("the rest is faster there too" in x.reason for x in stricter.result.layers)
+
+
+@pytest.mark.parametrize(("raised", "is_slow"), [((0,), False), ((0, 2, 4), True)])
+def test_a_mix_is_slow_by_how_often_it_converts(monkeypatch, raised, is_slow):
+    drafts, choose = [], calibrate.choices_for_speed
+    monkeypatch.setattr(calibrate, "choices_for_speed", lambda *x: drafts.append(x) or choose(*x))
+    run(thin_depthwise(96), effort="fast", form="qdq")
+    draft, work, *_ = drafts[0]
+    mixed = stored(draft.choices, [list(draft.layers)[index] for index in raised], "")
+    assert VNNI.slow_when_mixed(draft.layers, work, mixed) == is_slow
 
 
 def test_tuning_keeps_integers_exactly_where_the_clock_says_they_win(monkeypatch):
