@@ -170,7 +170,8 @@ def _choose(
                 extremes[layer.input],
                 layer.kind == "dense",
                 layer.name in setup.tied,
-                layer.kind == "dense" and layer.takes_bias,
+                # Biases are corrected only from real samples.
+                layer.kind == "dense" and layer.takes_bias and not setup.made_up,
             )
         )
     # A channel may grow to half of its ceiling, which leaves room for data not yet seen.

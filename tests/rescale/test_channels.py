@@ -152,6 +152,19 @@ def test_a_channel_with_peaks_on_one_side_is_centred_on_its_range():
     assert gain_db(n.done(n.dense(h), shape, feed), form="qdq")[1] > 3
 
 
+def test_smoothing_with_no_data_does_not_count_on_a_corrected_bias():
+    n, width = net(), 256
+    ids, offset = n.input("ids", ("batch", "tokens"), np.int64), np.zeros(width, "f")
+    offset[0] = 30
+    x = n.op("Gather", n.noise(1024, width), ids)
+    h = n.op("Abs", n.op("LayerNormalization", x, np.ones(width, "f"), offset))
+    h, w = n.op("Mul", h, np.full(width, 0.5, "f")), n.weight(width, width, axis=1)
+    y = n.op("Add", n.op("MatMul", h, w), -0.5 * offset @ w)
+    shape = "batch", "tokens", width
+    model, samples = n.done(y, shape, lambda _: {ids: n.rng.integers(1024, size=(1, 48))})
+    assert replace(run((model, None), mode="dynamic"), samples=samples).sqnr_db() > 35.2
+
+
 @pytest.mark.parametrize("tokens", [6, 12])
 def test_a_wide_layer_that_saw_few_rows_is_not_fitted_to_their_extremes(tokens):
     n = net()
