@@ -107,6 +107,7 @@ AVX2 = replace(
     extra_time=_INTEGER | {"per-token": 0.2, "int8-blocks": 1.3},
     float_extra_time=0.8,
     least_intensity=22,
+    lone_row=9,
 )
 """The times are from `benchmarks/kernels.py` on an EPYC. `elementwise` and the intensities were
 set on whole models, those of the `peers` and `small` suites."""
