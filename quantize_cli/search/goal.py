@@ -12,9 +12,11 @@ from quantize_cli.drivers.answers import kept
 from quantize_cli.plan.types import Choices
 from quantize_cli.recipe.options import Gates
 from quantize_cli.search.budget import OutOfRuns
+from quantize_cli.search.candidates import Proposal
 from quantize_cli.search.sensitivity import Sensitivity
 from quantize_cli.search.trials import Trials
 from quantize_cli.support.lazy import evenly
+from quantize_cli.verify.check import ENOUGH_SAMPLES
 
 _MARGIN_DB = 1.5
 """The search sees samples that calibration saw, and others come out a little worse."""
@@ -111,3 +113,23 @@ def with_second_opinion(
         if is_near and few.together_db(choices) < goal.ample_db and goal.is_met(more, choices):
             return more
     return few
+
+
+def with_missed_tail(
+    few: Sensitivity, every: Trials, least_db: float, held: Proposal
+) -> Sensitivity | None:
+    """On more samples, if they show that the few on which the gate held hid a bad kind."""
+    samples = evenly(every.samples, ENOUGH_SAMPLES)
+    if len(samples) <= len(few.trials.samples):
+        return None
+    # The ranking too needs them all, or it would not see the layers that harm that kind.
+    more = replace(few, trials=replace(every, samples=samples), samples=len(samples))
+
+    def holds(on: Sensitivity) -> bool:
+        same = on if on.candidates is held.candidates else replace(on, candidates=held.candidates)
+        return same.together_db(held.choices) >= least_db
+
+    with contextlib.suppress(OutOfRuns):
+        if holds(few) and not holds(more):
+            return more
+    return None

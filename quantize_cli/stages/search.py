@@ -14,7 +14,7 @@ from quantize_cli.search.bargains import with_bargains
 from quantize_cli.search.budget import Budget, budget_of
 from quantize_cli.search.candidates import Proposal
 from quantize_cli.search.floor import Floor
-from quantize_cli.search.goal import goal_of, with_second_opinion
+from quantize_cli.search.goal import goal_of, with_missed_tail, with_second_opinion
 from quantize_cli.search.polish import polished
 from quantize_cli.search.ranking import proposed_overrides, ranked_layers
 from quantize_cli.search.saved import Saved, with_saved_choices
@@ -76,7 +76,12 @@ def _held_to_floor(
         proposal = replace(proposal, choices=finer)
     if not recipe.strategy.size_first:
         sensitivity = with_second_opinion(sensitivity, trials, goal, proposal.choices)
-    held = Floor(goal, effort.trials, recipe.strategy, trials).hold(sensitivity, proposal)
+    floor, gate_db = Floor(goal, effort.trials, recipe.strategy, trials), recipe.gates.min_sqnr
+    held = floor.hold(sensitivity, proposal)
+    if gate_db is not None and (
+        more := with_missed_tail(sensitivity, trials, min(gate_db, goal.least_db), held)
+    ):
+        sensitivity, held = more, floor.hold(more, proposal)
     return with_integer_attention(sensitivity, held, goal)
 
 

@@ -58,13 +58,13 @@ class Judge:
 
     def standing(self, answers: Iterable[Feed]) -> Standing:
         if self.task is None or not self.task_steers:
-            return Standing(self.signal.closeness_db(answers))
+            return Standing(self.signal.closeness_db(answers, wary=self.holds_sqnr))
         answers = list(answers) if self.holds_sqnr else answers
         tallies = self._tallies(answers)
         total = total_of(tallies)
         percent = 100 * self.task.expected(tallies) if total.units else 100.0
         if self.holds_sqnr:
-            return Standing(self.signal.closeness_db(answers), percent)
+            return Standing(self.signal.closeness_db(answers, wary=True), percent)
         return Standing(decibels(total.weight, total.loss), percent)
 
     def closeness_db(self, answers: Iterable[Feed]) -> float:

@@ -38,7 +38,7 @@ from quantize_cli.verify.stand_in import (
 
 _TIMING_SECONDS, _GATE_SECONDS = 0.4, 3.0
 """A longer timing has a narrower interval, which is worth the wait where a gate rests on it."""
-_ENOUGH_SAMPLES = 32  # One kind of sample in eight is missed by this many once in 70 runs.
+ENOUGH_SAMPLES = 32  # One kind of sample in eight is missed by this many once in 70 runs.
 _CHANCE_DB = 3.0  # Two sets of samples differ by this much without either hiding anything.
 _BUSY = 1.3  # On an idle machine, the ends of the speed-up's interval are closer than this.
 _UNOPTIMIZED_SAMPLES = 2
@@ -116,7 +116,7 @@ class Check:
     ) -> Result:
         """A few held-out samples can miss a bad tail. One among calibration's is real too."""
         samples = self.samples
-        more = evenly(samples.calibration, max(_ENOUGH_SAMPLES - len(samples.check), 0))
+        more = evenly(samples.calibration, max(ENOUGH_SAMPLES - len(samples.check), 0))
         if not (more and samples.held_out and result.outputs) or result.pruning:
             return result
         if not self.judge.sqnr_steers or self.driver.machine.device:

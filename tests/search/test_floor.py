@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import quantize_cli
+from quantize_cli.recipe.effort import EFFORTS
 from quantize_cli.search.mixed_precision import Step, fewest_steps, steps_to_bare_floor
 from quantize_cli.search.sensitivity import pooled_percent
+from quantize_cli.support.lazy import evenly
 from quantize_cli.tasks.judge import Standing
-from tests.harness import outputs_of, run
+from tests.harness import outputs_of, run, sqnr_db
 from tests.models.networks import net, one_fragile_layer, residual_cnn
 from tests.models.traps import ROWS
 
@@ -34,6 +38,20 @@ def test_min_sqnr_moves_the_floor():
     assert not raised(usual)
     assert raised(strict)
     assert strict.sqnr_db() >= floor
+
+
+def test_a_gate_is_held_on_a_kind_of_sample_that_the_first_few_lack(monkeypatch):
+    # A search can afford only six samples of a large model.
+    monkeypatch.setitem(EFFORTS, "balanced", replace(EFFORTS["balanced"], trial_work=0))
+    n = net()
+    h = n.relu(n.op("MatMul", n.input("x", (16, 32)), n.weight(32, 32, axis=1)))
+    model, _ = n.done(n.op("MatMul", h, n.weight(32, 32, axis=1)), (16, 32))
+    quiet = set(range(0, 28, 4)) - set(evenly(range(28), 6))
+    samples = [{"x": n.noise(16, 32) / (30 if i in quiet else 1)} for i in range(32)]
+    done = run((model, samples[:28]), eval_data=samples[28:], min_sqnr=25)
+    assert done.result.status == "ok"
+    exact, found = (outputs_of(x, samples) for x in (model, done.model))
+    assert min(sqnr_db(exact[i][0], found[i][0]) for i in quiet) > 25
 
 
 def test_a_floor_that_only_float_meets_misses_the_gate():

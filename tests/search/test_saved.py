@@ -32,8 +32,6 @@ def test_the_choices_give_the_same_bytes_with_no_search(case, options, monkeypat
     monkeypatch.setattr(
         "quantize_cli.search.tune.time_interleaved", lambda *_: np.array([next(turns, [1, 2])])
     )
-    # The second look for a bad tail comes after the search, and can miss a gate on one processor.
-    monkeypatch.setattr("quantize_cli.verify.check._ENOUGH_SAMPLES", 0)
     first = run(case(), **options)
     assert len(set(first.precisions)) > 1 or first.precisions[0] == "weights"
     forbid_searching(monkeypatch)

@@ -23,6 +23,7 @@ from quantize_cli.tasks.task import TaskSetup
 _ALL = "all values"
 _DISPROOF_DB = 20.0  # An output that cannot show a success can still show a failure.
 _TELLING_DB = 3.0  # The worst few are always a little under the whole. That is no finding.
+_NEARLY_TELLING_DB = 1.5  # On other samples, such a tail can become a finding.
 _MOST_LABELS = 32  # A narrow integer output with more values is a picture or a sound.
 _SCORE_TOLERANCE = 0.05  # A score that moves less rarely crosses a user's threshold.
 _SCORE_SIGNAL = 0.2
@@ -89,17 +90,19 @@ class Signal:
         """Whether what matters is a few large values, as a detector's confident scores are."""
         return any(views.scores is not None for views in self._views.values())
 
-    def qualities(self, answers: Iterable[Feed]) -> tuple[OutputQuality, ...]:
+    def qualities(self, answers: Iterable[Feed], wary: bool = False) -> tuple[OutputQuality, ...]:
+        """If `wary`, a tail also counts where it is not yet far enough under the whole."""
         tallies = {name: _OutputTally(views) for name, views in self._views.items()}
         for answer, wanted, inputs in zip(answers, self.reference, self._inputs, strict=False):
             both = matched(wanted, answer, self._groups)
             for name, tally in tallies.items():
                 exact, found = (drop_padding(side[name], inputs.real) for side in both)
                 tally.add(exact, found, len(inputs.rows(exact)))
-        return tuple(tally.quality(name) for name, tally in tallies.items())
+        telling_db = _NEARLY_TELLING_DB if wary else _TELLING_DB
+        return tuple(tally.quality(name, telling_db) for name, tally in tallies.items())
 
-    def closeness_db(self, answers: Iterable[Feed]) -> float:
-        found = self.qualities(answers)
+    def closeness_db(self, answers: Iterable[Feed], wary: bool = False) -> float:
+        found = self.qualities(answers, wary)
         return min(x.pooled_sqnr_db if math.isnan(x.sqnr_db) else x.sqnr_db for x in found)
 
 
@@ -163,7 +166,7 @@ class _OutputTally:
         self._agreed += int(np.count_nonzero(agreed))
         self._decisions += agreed.size
 
-    def quality(self, name: str) -> OutputQuality:
+    def quality(self, name: str, telling_db: float) -> OutputQuality:
         pooled = decibels(*self._powers[_ALL])
         figures = {label: decibels(*powers) for label, powers in self._powers.items()}
         for tail in self._views.tails if self._samples else ():
@@ -171,7 +174,7 @@ class _OutputTally:
                 np.hstack(self._samples) if tail.axis is None else self._channels.get(tail.axis)
             )
             figure = None if powers is None else tail.sqnr_db(*powers)
-            limit = min(pooled - _TELLING_DB, _DISPROOF_DB if tail.only_disproves else math.inf)
+            limit = min(pooled - telling_db, _DISPROOF_DB if tail.only_disproves else math.inf)
             if figure is not None and figure < limit:
                 figures[tail.label] = min(figure, figures.get(tail.label, figure))
         worst, empty = min(figures, key=figures.__getitem__), self._views.no_evidence

@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from quantize_cli.tasks.judge import Judge
 from quantize_cli.tasks.signal import Signal
 from quantize_cli.tasks.task import TaskSetup
 
@@ -29,6 +30,19 @@ def test_quiet_samples_are_judged_by_their_own_signal_alone_or_in_a_batch(shape)
     quality = judged(exact, exact + 0.01 * noise(*shape), feeds)
     assert quality.judged_on == "the quietest samples"
     assert abs(quality.sqnr_db) < 3 and quality.pooled_sqnr_db > 38
+
+
+@pytest.mark.parametrize(("under_db", "gated_db"), [(1, 40), (2.5, 37.5)])
+def test_a_search_for_a_gate_counts_a_tail_that_is_nearly_a_finding(under_db, gated_db):
+    exact = noise(32, 1, 64)
+    exact[::8] /= 100
+    found = 1.01 * exact
+    found[::8] = exact[::8] * (1 + 0.01 * 10 ** (under_db / 20))
+    reference, answers = ([{"y": y} for y in side] for side in (exact, found))
+    usual, gated = (Judge(reference, [{}] * 32, holds_sqnr=x) for x in (False, True))
+    assert usual.closeness_db(answers) == pytest.approx(40, abs=0.01)
+    assert gated.qualities(answers)[0].sqnr_db == pytest.approx(40, abs=0.01)
+    assert gated.closeness_db(answers) == pytest.approx(gated_db, abs=0.01)
 
 
 def test_a_short_answer_is_quiet_only_if_its_input_is():
