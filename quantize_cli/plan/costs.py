@@ -106,11 +106,12 @@ AVX2 = replace(
     UNMEASURED,
     extra_time=_INTEGER | {"per-token": 0.2, "int8-blocks": 1.3},
     float_extra_time=0.8,
+    elementwise=26,
     least_intensity=22,
     lone_row=9,
 )
-"""The times are from `benchmarks/kernels.py` on an EPYC. `elementwise` and the intensities were
-set on whole models, those of the `peers` and `small` suites."""
+"""From `benchmarks/kernels.py` on EPYCs, where float's extra time was 0.5 to 0.85. The intensities
+were set on whole models, those of the `peers` and `small` suites."""
 
 VNNI = replace(
     UNMEASURED,
