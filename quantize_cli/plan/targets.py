@@ -42,6 +42,8 @@ class Target:
     """The processors on which onnxruntime's CPU provider is this target."""
     provider: str | None = None
     """The onnxruntime provider that is this target. None for the CPU provider."""
+    caveat: str = ""
+    """How its runtime falls short of the exact arithmetic that stands in for it."""
 
     @property
     def flags(self) -> str:
@@ -122,6 +124,8 @@ _ROWS = (
         least_range=1e-4,
         fixed_16_bit={"Sigmoid": (1 / 65536, 0), "Tanh": (1 / 32768, 32768)},
         provider="QNNExecutionProvider",
+        caveat="Its 16-bit convolutions are coarser, which can cost a sensitive network several "
+        "dB. --provider qnn checks in the simulator.",
     ),
 )
 TARGETS: Mapping[str, Target] = {row.name: row for row in _ROWS}

@@ -61,7 +61,8 @@ def stand_in_notes(fmt: Format, machine: Machine) -> list[str]:
     elif arithmetic != "all":
         is_other = target.provider or target.signed
         why = "this is not its runtime" if is_other else "this CPU's kernels would saturate"
-        notes.append(f"Accuracy for {target.name} was checked in exact arithmetic, since {why}.")
+        exact = f"Accuracy for {target.name} was checked in exact arithmetic, since {why}."
+        notes.append(f"{exact} {target.caveat}".strip())
     if arithmetic == "blockwise" and not fmt.precision.is_integer and not fmt.precision.floating:
         notes.append(_BLOCKWISE.format(target.name))
     return notes

@@ -64,6 +64,7 @@ def test_on_qnn_the_floor_raises_layers_to_16_bits():
     done = run(one_fragile_layer(loudness=15), target="qnn", min_sqnr=16)
     assert raised(done) == {"fragile": "int16"}
     assert done.result.status == "ok"
+    assert any("16-bit convolutions are coarser" in note for note in done.result.notes)
 
 
 def test_max_drop_is_the_target_of_the_same_search():
