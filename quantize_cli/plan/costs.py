@@ -108,10 +108,10 @@ AVX2 = replace(
     float_extra_time=0.8,
     elementwise=26,
     least_intensity=22,
-    lone_row=9,
 )
 """From `benchmarks/kernels.py` on EPYCs, where float's extra time was 0.5 to 0.85. The intensities
-were set on whole models, those of the `peers` and `small` suites."""
+were set on whole models, those of the `peers` and `small` suites. `lone_row` is the figure with
+VNNI, though the benchmark gives 9 here."""
 
 VNNI = replace(
     UNMEASURED,
