@@ -16,6 +16,7 @@ from quantize_cli.graph import protos
 from quantize_cli.recipe.effort import EFFORTS, Effort
 from quantize_cli.report.page import render_html
 from quantize_cli.search.goal import Goal
+from quantize_cli.search.sensitivity import Sensitivity
 from tests.harness import initializers, sqnr_db
 from tests.models import folders
 
@@ -129,6 +130,8 @@ def test_weights_get_over_8_bits_only_if_all_samples_miss_the_floor(
     few = replace(EFFORTS["balanced"].for_loop(False), trial_work=0, task_samples=(4, 2))
     monkeypatch.setattr(Effort, "for_loop", lambda *_: few)
     monkeypatch.setattr(Goal, "is_met", is_met)
+    # Every step helps. Measured on four samples, that would be left to chance.
+    monkeypatch.setattr(Sensitivity, "together_db", lambda _, x: sum(c.raised for c in x.values()))
     folders.sentences(texts := tmp_path / "texts.txt", 24)
     result = quantize_cli.quantize(folders.encoder_decoder(tmp_path / "t5"), texts, **QUICK)
     wide = [x for x in result.layers if x.precision in ("float16", "float")]
