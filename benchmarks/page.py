@@ -43,7 +43,7 @@ COLUMNS = {
     "Printed dB": "{printed dB:.1f}",
     "Measured dB": "{measured dB:.1f}",
     "Agreement": "{agreement:.1f}%",
-    "Score lost": "{drop_percent:.1f}%",
+    "Score lost": "{drop_percent:z.1f}%",
     "Printed agreement": "{printed agreement:.1f}%",
     "Printed score": "{printed quantized_score:.2%}",
     "Figures": "{figures}",
@@ -106,7 +106,11 @@ def _listed(suite: str, line: Record) -> list[str]:
         if isinstance(value, int | float) and key not in shown and not key.endswith(_OF_THE_TOOL)
     )
     names = [" ".join(str(line[x]) for x in keys if x in line) for keys in _NAMING]
-    return [*names, *_figures(suite, line | {"figures": rest})]
+    return [*map(_flags_as_code, names), *_figures(suite, line | {"figures": rest})]
+
+
+def _flags_as_code(name: str) -> str:
+    return re.sub(r"--\w.*", lambda flags: f"`{flags[0]}`", name.strip())
 
 
 def cells(suite: str, item: Row, row: Record) -> list[str]:

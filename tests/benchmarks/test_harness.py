@@ -101,3 +101,10 @@ def test_the_lines_that_a_command_prints_of_one_file_become_one_row():
         ["yolox", "ours", "", "33.40%", "", "", "", "61.2"],
         ["yolox", "float", "mAP 33.79", "", "", "", "1.00x", ""],
     ]
+
+
+def test_flags_are_shown_as_code_and_a_tiny_gain_as_no_loss():
+    line = {"job": "ocr", "file": "--effort fast ", "agreement": 99.5, "drop_percent": -0.02}
+    assert page.lines("floors", SUITES["floors"].rows[0], {"lines": [line]}) == [
+        ["ocr", "`--effort fast`", "99.5%", "0.0%", ""]
+    ]
