@@ -38,6 +38,7 @@ from quantize_cli.tasks.judge import Judge
 from quantize_cli.tasks.task import Task, TaskSetup
 from quantize_cli.verify.check import Check
 from quantize_cli.verify.gates import apply_gates
+from quantize_cli.verify.idle_inputs import Doubt
 from quantize_cli.verify.shortfalls import with_shortfalls
 from quantize_cli.verify.stand_in import checking_machine
 
@@ -142,13 +143,13 @@ def _staged(
     return staged(model, output)
 
 
-def _verdict(result: Result, model: ir.Model, doubts: Sequence[str], job: Job) -> Result:
+def _verdict(result: Result, model: ir.Model, doubts: Sequence[Doubt], job: Job) -> Result:
     result = replace(result, warnings=(*idle_options(job.recipe), *result.warnings))
     doubts = (*doubts, *job.check.doubts())
-    result = with_shortfalls(
-        result, coverage_of(model, job.source.model), doubts, job.recipe, job.task
-    )
-    return apply_gates(result, job.recipe.gates)
+    coverage, warnings = coverage_of(model, job.source.model), [x.warning for x in doubts]
+    result = with_shortfalls(result, coverage, warnings, job.recipe, job.task)
+    unproven = next(filter(None, (doubt.against_gates for doubt in doubts)), None)
+    return apply_gates(result, job.recipe.gates, unproven)
 
 
 def _prepared(job: Job) -> Baseline:
@@ -231,7 +232,8 @@ def _written(
             method=job.recipe.ranges.method,
             choices=asdict(saved),
         )
-        result = _verdict(result, candidate.model, (*baseline.doubts, *proposal.doubts), job)
+        doubts = [*map(Doubt, (*baseline.doubts, *proposal.doubts))]
+        result = _verdict(result, candidate.model, doubts, job)
         if result.status == "ok":
             keep(file)
     return result

@@ -6,7 +6,7 @@ from quantize_cli.cli import actions, batch
 from quantize_cli.cli.flags import FLAGS, GROUPS, select
 from quantize_cli.cli.parser import Command
 
-_READING = ("Data", "Images", "Text", "Task", "threads", "provider")
+_READING = ("Data", "Images", "Text", "Sound", "Task", "threads", "provider")
 _PRINTING = ("json", "config", "quiet", "verbose")
 
 _OVERRIDES_OUTPUT = dataclasses.replace(

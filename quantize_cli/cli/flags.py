@@ -78,7 +78,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("metric", "FILE.py:NAME", "A function that scores the outputs; higher is better."),
     ),
     "Images": (
-        Flag("preprocess", "imagenet|FILE", "A preset, or a Hugging Face processor's JSON file."),
+        Flag("preprocess", "imagenet|FILE", "A preset, or a processor's or timm's JSON file."),
         Flag("size", "HxW", "Image size. Default: the model's."),
         _one_of("resize", "How to reach that size"),
         Flag("mean", "A,B,C", "Subtracted from each channel."),
@@ -89,9 +89,12 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
     "Text": (
         Flag("tokenizer", "FILE", "A tokenizer.json. Default: the one beside the model."),
-        Flag("text_column", "NAME", "The column or key that holds the text."),
+        Flag("text_column", "NAME", "The column or key that holds the text, or FIRST,SECOND."),
         Flag("max_length", "N", "Cut texts to N tokens."),
+        Flag("pad_to", "N|none", "Pad texts to N tokens. Default: as the model's files say."),
+        Flag("pad_token", "TOKEN", "The token to pad with. Default: the tokenizer's."),
     ),
+    "Sound": (Flag("sample_rate", "HZ", "The rate that the model takes. Default: its config's."),),
     "Task": (
         _one_of("task", "What the model does, which decides how it is judged"),
         Flag("decode", "LAYOUT|FILE.py:NAME", f"How a detector gives boxes: {', '.join(LAYOUTS)}."),

@@ -1,6 +1,5 @@
 """What a model's metadata, and the files beside it, say about how its answers are read."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,6 @@ from typing import Any
 from quantize_cli.data.formats.alphabet import read_alphabet, symbols_in
 from quantize_cli.data.formats.user_code import load_function, running
 from quantize_cli.data.sample import Context
-from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.recipe.options import TaskOptions
 from quantize_cli.tasks import LAYOUTS
@@ -29,20 +27,13 @@ def setup_from(context: Context, options: TaskOptions, metadata: Mapping[str, st
 
     return TaskSetup(
         metadata=metadata,
-        config=_config(context, "config.json", options),
-        pooling=_config(context, "1_Pooling/config.json", options),
+        config=context.config("config.json"),
+        pooling=context.config("1_Pooling/config.json"),
         alphabet=alphabet,
         decode=_decoder(options.decode),
         bgr=context.options.bgr,
         loop=context.loop,
     )
-
-
-def _config(context: Context, name: str, options: TaskOptions) -> Mapping[str, Any]:
-    """Where no task was named, a damaged file is just no evidence of one."""
-    with contextlib.suppress(*[InputError] * (options.task in ("auto", "signal"))):
-        return context.config(name)
-    return {}
 
 
 def _decoder(given: str | Callable[..., object] | None) -> str | Callable[[Feed, Feed], Any] | None:

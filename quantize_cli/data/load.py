@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantize_cli.data.describe import describe
+from quantize_cli.data.idle_options import refuse_idle_options
 from quantize_cli.data.sample import Context, DataSource, Samples, feeds_of
 from quantize_cli.data.scoring.choose import choose_scoring, scoring_from_samples
 from quantize_cli.data.selection import (
@@ -75,6 +76,8 @@ def open_pools(data: DataSource | None, eval_data: DataSource | None, context: C
         raise _no_data(context)
     if evaluation is None and (scored or options.needs_score or options.compares):
         evaluation = pool
+    if not (pool is None and evaluation is None):
+        refuse_idle_options(context)
     return Pools(pool, evaluation, context)
 
 
@@ -164,6 +167,7 @@ def _samples(chosen: Selection, pool: Pool | None, evaluation: Pool, context: Co
         notes=_briefly(context.notes),
         warnings=_briefly(context.warnings),
         check_places=tuple(pick.sample.where for pick in chosen.check),
+        files=frozenset(context.files),
     )
 
 

@@ -89,6 +89,15 @@ class Context:
     warnings: list[str] = field(default_factory=list)
     columns: dict[str, tuple[Path, list[str]]] = field(default_factory=dict)
     """For an input that a table feeds: the first such table, and its columns in their order."""
+    used: set[str] = field(default_factory=set)
+    """The options that a reader has applied."""
+    files: set[Path] = field(default_factory=set)
+    """Those that hold samples."""
+    optional: tuple[TensorSpec, ...] = ()
+    """Inputs with a default, which are fed if the samples have them."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    text_role: str | None = None
+    """Whether the texts are known to be of a "query" or a "document"."""
     sequences: bool = False
     """Whether a sample is a stream's whole sequence. `inputs` then leaves out the states."""
     splits_pairs: bool = False
@@ -134,6 +143,8 @@ class Samples:
     warnings: tuple[str, ...] = ()
     check_places: tuple[str, ...] = ()
     """Where each of `check` came from."""
+    files: frozenset[Path] = frozenset()
+    """All that were opened as data, whether or not one of their samples was chosen."""
 
     @property
     def fingerprint(self) -> str:
@@ -146,6 +157,11 @@ def companion_folders(model: Path) -> list[Path]:
         return [model]
     folder = model.absolute().parent
     return [model.parent, *([folder.parent] if folder.name == "onnx" else [])]
+
+
+def is_embedder(model: Path) -> bool:
+    """Whether sentence-transformers pools its outputs, whatever architecture its config names."""
+    return any((place / "1_Pooling").is_dir() for place in companion_folders(model))
 
 
 def feeds_of(samples: Sequence[Sample]) -> Sequence[Feed]:

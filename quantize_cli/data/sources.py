@@ -3,18 +3,20 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantize_cli.data import objects
 from quantize_cli.data.formats.user_code import REFERENCE, load_function
+from quantize_cli.data.preprocess.token_inputs import role_of
 from quantize_cli.data.readers import Reader, all_readers, reader_for
 from quantize_cli.data.sample import Context, DataSource, Sample, UnfedInputs
 from quantize_cli.data.shaping.batches import fill_batches, side_by_side
 from quantize_cli.data.shaping.conform import show_inputs
-from quantize_cli.data.unread import folder_files, named_file
+from quantize_cli.data.unread import TEXT_SUFFIXES, folder_files, named_file
 from quantize_cli.errors import InputError
+from quantize_cli.numerics.tensors import TensorSpec
 from quantize_cli.recipe.files import stem_of
 from quantize_cli.support.files import list_files
 from quantize_cli.support.lazy import chain
@@ -94,7 +96,8 @@ def _read_paths(paths: Sequence[str], context: Context) -> Sequence[Sample]:
     for given in paths:
         name, path = _split_input(given, context)
         by_input[name].append(path)
-    rest = tuple(spec for spec in context.inputs if spec.name not in by_input)
+    fed = {name: _fed_with(name, by_input, context) for name in by_input if name is not None}
+    rest = tuple(spec for spec in context.inputs if not any(spec in x for x in fed.values()))
     if rest and None not in by_input:
         message = f"No data for {show_inputs(rest)}. Add --data {rest[0].name}=PATH."
         raise UnfedInputs(message, (spec.name for spec in rest))
@@ -105,10 +108,23 @@ def _read_paths(paths: Sequence[str], context: Context) -> Sequence[Sample]:
         )
     columns = {}
     for name, group in by_input.items():
-        inputs = rest if name is None else tuple(s for s in context.inputs if s.name == name)
-        own = replace(context, inputs=inputs)
+        own = replace(context, inputs=rest if name is None else fed[name])
         columns[name or group[0]] = chain([_some(_read_path(p, own), p) for p in group])
     return side_by_side(columns)
+
+
+def _fed_with(
+    name: str, by_input: Mapping[str | None, Sequence[str]], context: Context
+) -> tuple[TensorSpec, ...]:
+    """The input, and with texts also the masks, types and positions that have no data."""
+    roles = {spec.name: role_of(spec) for spec in context.inputs}
+    is_text = roles[name] == "ids" and Path(by_input[name][0]).suffix.lower() in TEXT_SUFFIXES
+    is_text = is_text and list(roles.values()).count("ids") == 1
+    return tuple(
+        spec
+        for spec in context.inputs
+        if spec.name == name or (is_text and roles[spec.name] and spec.name not in by_input)
+    )
 
 
 def _split_input(given: str, context: Context) -> tuple[str | None, str]:
@@ -133,6 +149,7 @@ def _read_path(given: str, context: Context) -> Sequence[Sample]:
         raise InputError(f"{given or repr(given)}: no such file or folder. Check the path.")
     if path.is_dir():
         return _read_folder(path, list_files(path), context)
+    context.files.add(path)
     if context.loop == "user" and path.is_file():
         return named_file(path, context)
     reader = reader_for(path.suffix, context)
@@ -167,6 +184,7 @@ def _read_folder(folder: Path, files: Sequence[Path], context: Context) -> Seque
         raise InputError(f"{folder}: holds no samples. {_what_is_read()}")
     reader = max(found, key=lambda reader: len(found[reader]))
     used = set(found[reader])
+    context.files.update(used)
     if others := [path for path in files if path not in used]:
         context.notes.append(
             f"{folder}: read its {reader.kind} files and passed over {len(others)} other "

@@ -16,11 +16,12 @@ TOKENS = 128
 PICTURE_SIDE = 224
 
 _WAVEFORM = re.compile(r"audio|wav|speech|signal|input_values")
-_STREAM_FRAME = round(audio_inputs.STREAM_FRAME_SECONDS * audio_inputs.SPEECH_RATE)
+_STREAM_FRAME = 512
 
 
 def made_up(count: int, context: Context) -> Sequence[Sample]:
     shapes = _shapes(context)
+    context.used.update(("size", "max_length"))
     top = _vocabulary(context) if "ids" in map(token_inputs.role_of, context.inputs) else 2
     longest = max((shape[-1] for shape in shapes.values() if shape), default=1)
 
@@ -37,8 +38,8 @@ def made_up(count: int, context: Context) -> Sequence[Sample]:
 
 def _vocabulary(context: Context) -> int:
     """Only 0 and 1 are sure to be rows of a table of unknown size."""
-    try:
-        size = context.config("config.json").get("vocab_size")
+    size = context.config("config.json").get("vocab_size")
+    try:  # A tokenizer may be too large for a config, and is not needed here.
         return max(2, int(size or len(context.config("tokenizer.json")["model"]["vocab"])))
     except (InputError, KeyError, TypeError, ValueError):
         return 2

@@ -14,16 +14,16 @@ from quantize_cli.drivers.user_function import SAMPLE
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.support.files import hash_file
 
-_TEXT = (".txt", ".csv", ".tsv", ".jsonl")
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
 
 
 def named_file(path: Path, context: Context) -> Sequence[Sample]:
     """A text file or a table gives its texts, and any other file its path."""
-    if path.suffix.lower() not in _TEXT:
+    if path.suffix.lower() not in TEXT_SUFFIXES:
         return [_file(path)]
     return [
         Sample(f"{path}, line {line}", partial(_feed, "\t".join(texts)), file=path, cells=cells)
-        for line, texts, cells in read_passages(path, context)
+        for line, texts, cells, _ in read_passages(path, context)
     ]
 
 
@@ -39,6 +39,7 @@ def folder_files(folder: Path, files: Sequence[Path], context: Context) -> Seque
         context.notes.append(
             f"{folder}: passed over {len(others)} of its files, such as {others[0].name}."
         )
+    context.files.update(used)
     return list(map(_file, used))
 
 

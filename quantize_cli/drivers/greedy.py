@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from quantize_cli.drivers.languages import CODES
 from quantize_cli.numerics.tensors import Array
 
 _LENGTH_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions", "context_length")
@@ -45,17 +46,16 @@ class Greedy:
 
 def greedy_from(config: Mapping[str, Any]) -> Greedy:
     """Raises TypeError, ValueError or LookupError for a value that is not what its key means."""
-    forced = {int(place): _tokens(token) for place, token in config.get("forced_decoder_ids") or ()}
+    language, task = config.get("language"), config.get("task")
+    # As in transformers, naming either of Whisper's two sets the older key aside.
+    places = () if language or task else config.get("forced_decoder_ids") or ()
+    forced = {int(place): _tokens(token) for place, token in places}
     if config.get("forced_bos_token_id") is not None:
         forced[1] = _tokens(config["forced_bos_token_id"])
-    if config.get("is_multilingual") and (languages := config.get("lang_to_id")):
-        named = languages.get(config.get("language")) or languages.get(
-            f"<|{config.get('language')}|>"
-        )
-        forced[1] = _tokens(named) or forced.get(1) or _tokens(list(languages.values()))
-        forced[2] = forced.get(2) or _tokens(
-            config["task_to_id"][config.get("task") or "transcribe"]
-        )
+    if config.get("is_multilingual", True) and (languages := config.get("lang_to_id")):
+        named = language and _language_token(str(language).lower(), languages)
+        forced[1] = _tokens(named or None) or forced.get(1) or _tokens(list(languages.values()))
+        forced[2] = forced.get(2) or _tokens(config["task_to_id"][task or "transcribe"])
     plain = _tokens(config.get("no_timestamps_token_id"))
     if plain and plain not in forced.values() and not config.get("return_timestamps"):
         forced[max(forced, default=0) + 1] = plain
@@ -68,6 +68,13 @@ def greedy_from(config: Mapping[str, Any]) -> Greedy:
         _tokens(config.get("begin_suppress_tokens")),
         next((int(config[key]) for key in _LENGTH_KEYS if config.get(key)), Greedy.longest),
     )
+
+
+def _language_token(language: str, tokens: Mapping[str, int]) -> int:
+    token = tokens.get(language) or tokens.get(f"<|{CODES.get(language, language)}|>")
+    if token is None:
+        raise ValueError(f"the model has no language {language!r}")
+    return token
 
 
 def _tokens(value: Any) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, TensorSpec
 
 _DIRECTION = re.compile(r"(input|output|in|out|new|next|prev|past|present|init|initial|last|final)")
+_STATE = re.compile(r"state|cache|past|hidden|memory|^[hc](_?(\d+|in|x))?$", re.IGNORECASE)
 _GROWING = re.compile(r"past|seq|len|time|cache", re.IGNORECASE)
 
 
@@ -72,6 +73,11 @@ def evident_states(
         found.append(State(given, (named or sized)[0].name))
     distinct = len({state.output for state in found})
     return tuple(found) if len(found) == distinct < len(outputs) else ()
+
+
+def is_named_as_state(name: str, outputs: Sequence[TensorSpec]) -> bool:
+    stem = _stem(name)
+    return bool(_STATE.search(name) or (stem and any(_stem(y.name) == stem for y in outputs)))
 
 
 def states_by_order(

@@ -56,8 +56,7 @@ def _write_stored(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedL
 def _write_per_token(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLayer) -> None:
     """x @ W is (x / m) @ W * m, and x / m has a known range, so the kernel stays the static one."""
     _write_qdq(writer, node, layer, numbers)
-    x, form = operand(node, 0), numbers.token_scale
-    assert form is not None
+    x, form = operand(node, 0), numbers.token_scale or TokenScale()
     scaled, sizes = writer.shared((x, form), lambda: _by_token(writer, x, form))
     node.replace_input_with(0, scaled)
     writer.after(node).intercept(node.outputs[0], lambda y: writer.op("Mul", y, sizes))

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
+from quantize_cli.graph.optional_inputs import has_default
 from quantize_cli.graph.store import stash
 from quantize_cli.numerics.tensors import Array, TensorSpec
 
@@ -83,7 +84,7 @@ def spec_of(value: ir.Value) -> TensorSpec:
 
 def input_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
     """The inputs that have to be fed."""
-    return tuple(spec_of(value) for value in model.graph.inputs if not value.is_initializer())
+    return tuple(spec_of(value) for value in model.graph.inputs if not has_default(value))
 
 
 def remove_unused(model: ir.Model) -> None:

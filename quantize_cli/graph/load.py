@@ -16,6 +16,7 @@ from quantize_cli.errors import InputError
 from quantize_cli.graph import protos
 from quantize_cli.graph.external import ExternalData
 from quantize_cli.graph.maps import refuse_map_inputs, set_map_types_aside
+from quantize_cli.graph.optional_inputs import meant_to_be_fed, set_defaults_aside
 from quantize_cli.graph.piecewise import merge_fields
 from quantize_cli.graph.unpack import unpack
 from quantize_cli.graph.wiring import check_wiring
@@ -141,6 +142,7 @@ def _to_ir(proto: onnx.ModelProto, external: ExternalData) -> ir.Model:
     _drop_initializers_from_inputs(proto)
     _import_each_domain_once(proto)
     model = unpack(proto, external)
+    set_defaults_aside(model)
     if not in_order:
         model.graph.sort()
     if any(graph.initializers for graph in model.graphs()):
@@ -160,9 +162,11 @@ def _import_each_domain_once(proto: onnx.ModelProto) -> None:
 
 def _drop_initializers_from_inputs(proto: onnx.ModelProto) -> None:
     """An initializer that is also an input can be overridden, so nothing treats it as constant."""
+    fed = meant_to_be_fed(proto)
     for graph in protos.graphs(proto):
         constants = {tensor.name for tensor in graph.initializer}
         constants.update(tensor.values.name for tensor in graph.sparse_initializer)
+        constants -= fed
         for index in reversed(range(len(graph.input))):
             if graph.input[index].name in constants:
                 del graph.input[index]

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from quantize_cli.errors import ToolError
 from quantize_cli.graph import protos, store
 from quantize_cli.graph.maps import restore_map_types
+from quantize_cli.graph.optional_inputs import restore_defaults
 from quantize_cli.graph.splice import Piece, inline_pieces
 from quantize_cli.support import atomic
 from quantize_cli.support.scratch import ScratchFile
@@ -74,7 +75,7 @@ def write_checked(model: ir.Model, path: Path, data_name: str | None = None) -> 
 
 def _lean_proto(model: ir.Model) -> onnx.ModelProto:
     """The model, pointing at the store, without the inner shapes that a runtime infers anyway."""
-    proto = ir.to_proto(model)
+    proto = restore_defaults(ir.to_proto(model))
     for graph in protos.graphs(proto):
         del graph.value_info[:]
     restore_map_types(proto)

@@ -67,7 +67,7 @@ _ROWS = (
                   suits="kernels", input_scales="static", input_bits=16, opset=21),
     PrecisionSpec("per-token", "per-token", rank=1, noise_left=0.6, suits="dense",
                   input_scales="per-token"),
-    PrecisionSpec("dynamic", "matmul-integer", option=("mode", "dynamic"), suits="dense",
+    PrecisionSpec("dynamic", "per-token", option=("mode", "dynamic"), suits="dense",
                   input_scales="dynamic"),
     PrecisionSpec("int8-lstm", "lstm", suits="lstm", input_scales="dynamic",
                   needs_own_operators=True, label="integer LSTM"),

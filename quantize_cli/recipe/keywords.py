@@ -45,6 +45,10 @@ def _decoder(value: object) -> str | Callable[..., object]:
     return OneOf([*LAYOUTS, "FILE.py:NAME"])(value)
 
 
+def _padded_length(value: object) -> int:
+    return 0 if str(value).lower() == "none" else whole(0, 1 << 20)(value)
+
+
 def _pairs(value: object) -> tuple[str, ...]:
     pairs = [f"{a}={b}" for a, b in value.items()] if isinstance(value, Mapping) else value
     return several(text)(pairs)
@@ -72,6 +76,10 @@ class Settings(TypedDict, total=False):
     tokenizer: Annotated[StrPath | None, path]
     text_column: Annotated[str | None, text]
     max_length: Annotated[int | None, whole(1)]
+    pad_to: Annotated[int | Literal["none"] | None, _padded_length]
+    pad_token: Annotated[str | None, text]
+
+    sample_rate: Annotated[int | None, whole(1000, 768_000)]
 
     task: Annotated[str, OneOf(["auto", "signal", *TASK_NAMES])]
     decode: Annotated[str | Callable[..., object] | None, _decoder]

@@ -34,6 +34,11 @@ class Reading:
     tokenizer: Path | None = None
     text_column: str | None = None
     max_length: int | None = None
+    pad_to: int | None = None
+    """0 for no padding."""
+    pad_token: str | None = None
+
+    sample_rate: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ import onnxruntime as ort
 
 from quantize_cli.errors import InputError, ToolError
 from quantize_cli.graph.blockwise import with_blockwise_inputs
+from quantize_cli.graph.optional_inputs import restore_defaults
 from quantize_cli.graph.rounded import with_float16_rounding
 from quantize_cli.graph.store import as_file
 from quantize_cli.numerics.tensors import Feed, TensorSpec
@@ -93,7 +94,7 @@ class Session:
             model = with_float16_rounding(model)
             model = with_blockwise_inputs(model) if optimize == "blockwise" else model
         providers = use_qnn(options) if optimize == "device" else [machine.provider]
-        file = model if isinstance(model, Path) else as_file(ir.to_proto(model))
+        file = model if isinstance(model, Path) else as_file(restore_defaults(ir.to_proto(model)))
         path = str(file if isinstance(file, Path) else file.path)
         release_freed_memory()
         try:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import onnx
 
 from quantize_cli.data.companions import setup_from
+from quantize_cli.data.fresh_states import fresh_states, in_sequences
 from quantize_cli.data.load import Pools, context_for, divided, open_pools
 from quantize_cli.data.sample import Context, DataSource, Samples, UnfedInputs
 from quantize_cli.drivers.decoder import with_head_size
@@ -24,6 +25,7 @@ from quantize_cli.folder.layouts import GENAI_CONFIG
 from quantize_cli.folder.source import FolderSource, read_folder
 from quantize_cli.graph.edit import input_specs, spec_of
 from quantize_cli.graph.load import Source, read_model
+from quantize_cli.graph.optional_inputs import has_default
 from quantize_cli.plan.outputs import independent_outputs, selected_outputs, suppressed_outputs
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.runtime.session import Machine
@@ -71,7 +73,14 @@ def workload_for(
     loop = "user" if recipe.task.driver is not None else loop_of(source)
     inputs = sample_inputs(source, loop) if loop else input_specs(source.model)
     outputs = () if loop else tuple(map(spec_of, source.model.graph.outputs))
-    context = replace(context_for(inputs, outputs, recipe.data, source.path), loop=loop)
+    context = replace(
+        context_for(inputs, outputs, recipe.data, source.path),
+        loop=loop,
+        metadata=source.model.metadata_props,
+        optional=()
+        if loop
+        else tuple(map(spec_of, filter(has_default, source.model.graph.inputs))),
+    )
     if isinstance(source, FolderSource):
         context.notes.extend(source.notes)
         context.warnings.extend(source.warnings)
@@ -145,6 +154,7 @@ def _of_one_file(
     )
     choice = choose_task(asked.task, setup)
     context = replace(context, splits_pairs=choice.name == "embed")
+    context.used.update(["tokenizer"] * (choice.name in ("ctc", "lm")))  # It spells their answers.
     named = named_states(asked.state, context.inputs, outputs) if asked.state else ()
     pools, states = _opened(data, eval_data, context, named)
     if states and recipe.pruning.prune_tokens is not None:
@@ -166,10 +176,10 @@ def _of_one_file(
 def _opened(
     data: DataSource | None, eval_data: DataSource | None, context: Context, states: Sequence[State]
 ) -> tuple[Pools, Sequence[State]]:
-    """Inputs for which the data has nothing are states, if outputs evidently feed them."""
+    """Inputs that get nothing, or only zeros, are states if outputs evidently feed them."""
     if not states:
         try:
-            return open_pools(data, eval_data, context), ()
+            pools = open_pools(data, eval_data, context)
         except UnfedInputs as error:
             unfed = [spec for spec in context.inputs if spec.name in error.names]
             states = error.states or evident_states(unfed, context.outputs)
@@ -178,13 +188,22 @@ def _opened(
             )
             if not states or is_spent or len(unfed) == len(context.inputs):
                 raise
+        else:
+            if states := fresh_states(pools):
+                joined = "The state is zero in every sample, so neighbouring samples were joined."
+                context.notes.extend((joined, _streamed(states)))
+            return in_sequences(pools, states) if states else pools, states
     carried = {state.input.name for state in states}
     fed = tuple(spec for spec in context.inputs if spec.name not in carried)
-    context.notes.append(
+    context.notes.append(_streamed(states))
+    return open_pools(data, eval_data, replace(context, inputs=fed, sequences=True)), states
+
+
+def _streamed(states: Sequence[State]) -> str:
+    return (
         f"Run as a stream, with --state {' --state '.join(map(str, states))}. Each sample is a "
         "whole sequence, which each model starts from zeros and runs on its own state."
     )
-    return open_pools(data, eval_data, replace(context, inputs=fed, sequences=True)), states
 
 
 def _unread(names: Sequence[str], globs: Sequence[str]) -> frozenset[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from quantize_cli.data.formats.user_code import line_in, load_function, running
 from quantize_cli.data.preprocess.tokenizer import Tokenizer
-from quantize_cli.data.sample import Context
+from quantize_cli.data.sample import Context, is_embedder
 from quantize_cli.drivers.decoder import is_cache, unknown_inputs
 from quantize_cli.drivers.generation import ENCODER, Generation
 from quantize_cli.drivers.greedy import greedy_from
@@ -36,7 +36,8 @@ def loop_of(source: Source) -> Loop | None:
     decoders = [model for stem, model in models.items() if stem != ENCODER]
     inputs = dict.fromkeys(spec.name for x in decoders for spec in input_specs(x))
     outputs = {name_of(value) for x in decoders for value in x.graph.outputs}
-    if len(models) == 1 and not any(map(is_cache, inputs)) and not _names_causal(source.path):
+    continues = any(map(is_cache, inputs)) or _names_causal(source.path)
+    if len(models) == 1 and (is_embedder(source.path) or not continues):
         return None
     unknown = unknown_inputs(inputs, outputs)
     if ENCODER not in models:
@@ -129,6 +130,7 @@ def _files(source: Source) -> dict[str, Path]:
 
 def _detokenizer(context: Context) -> Callable[[Sequence[int]], str]:
     if path := context.tokenizer_file():
+        context.used.add("tokenizer")
         return Tokenizer(path).text
     context.notes.append("With no tokenizer.json, each generated token counts as a word.")
     return lambda tokens: " ".join(map(str, tokens))

@@ -92,7 +92,7 @@ def _fused(start: Baseline) -> Baseline:
     if not start.witness.agrees(model):
         note = "Fusing the attention changed the float outputs, so it was left as exported."
         return replace(start, notes=(*start.notes, note))
-    note = f"The attention of {count} layers is fused into GroupQueryAttention, exactly in float."
+    note = f"The attention of {count} layers is fused into MultiHeadAttention, exactly in float."
     return replace(start, model=model, notes=(*start.notes, note))
 
 

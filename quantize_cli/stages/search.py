@@ -103,6 +103,7 @@ def analyzed(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recip
     final = (
         choices if goal.is_met(sensitivity, choices) else floor.raised(sensitivity, choices, groups)
     )
+    doubts = (doubt.warning for doubt in check.doubts())
     return Analysis(
         source.label,
         data_summary(samples),
@@ -111,7 +112,7 @@ def analyzed(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recip
         tuple(ranked_layers(sensitivity, alone)),
         proposed_overrides(proposal.candidates.draft.overrides, final, alone),
         notes=proposal.notes,
-        warnings=(*idle_options(recipe), *proposal.warnings, *proposal.doubts, *check.doubts()),
+        warnings=(*idle_options(recipe), *proposal.warnings, *proposal.doubts, *doubts),
         agreement=_agreement(sensitivity, choices, recipe.gates.min_agreement),
     )
 

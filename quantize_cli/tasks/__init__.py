@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from quantize_cli.tasks.task import Task
 
 TASK_NAMES = tuple(module.name for module in pkgutil.iter_modules(kinds.__path__))
-LAYOUTS = ("yolox", "yolov5", "yolov8", "detr")
+LAYOUTS = ("yolox", "yolov5", "yolov8", "rtdetr", "detr")
 """The keys of `DECODERS`, in `boxes/decoders.py`. Here, `--help` can list them without numpy."""
 
 

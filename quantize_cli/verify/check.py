@@ -28,7 +28,7 @@ from quantize_cli.support.progress import log
 from quantize_cli.tasks.choose import likely_flags
 from quantize_cli.tasks.judge import Judge
 from quantize_cli.tasks.task import Metric, Task, TaskSetup
-from quantize_cli.verify.idle_inputs import idle_input_warnings
+from quantize_cli.verify.idle_inputs import Doubt, idle_input_doubts
 from quantize_cli.verify.stand_in import (
     arithmetic_for,
     is_target,
@@ -92,9 +92,8 @@ class Check:
         if metric is not None and metric.doubt is not None:
             raise InputError(f"--max-drop cannot be checked: {metric.doubt}")
 
-    def doubts(self) -> list[str]:
-        outputs = map(spec_of, self.source.model.graph.outputs)
-        return idle_input_warnings(self.samples, outputs)
+    def doubts(self) -> list[Doubt]:
+        return idle_input_doubts(self.samples, [*map(spec_of, self.source.model.graph.outputs)])
 
     @property
     def arithmetic(self) -> Optimize:

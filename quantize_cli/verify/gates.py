@@ -1,6 +1,7 @@
 """The limits that a user sets on a result. One that cannot be measured is an error, not a pass."""
 
 import dataclasses
+from functools import partial
 
 from quantize_cli.errors import InputError
 from quantize_cli.recipe.options import Gates
@@ -10,6 +11,7 @@ from quantize_cli.tasks import TASK_NAMES
 from quantize_cli.verify.check import Check
 from quantize_cli.verify.stand_in import is_target
 
+_ON_ACCURACY = ("min-sqnr", "min-agreement", "max-drop")
 _NO_REAL_DATA = (
     "--min-sqnr cannot be checked: accuracy on made-up inputs says nothing about real ones. "
     "Give real samples with --data, or drop the gate."
@@ -54,8 +56,11 @@ def check_measurable(check: Check, recipe: Recipe) -> None:
         )
 
 
-def apply_gates(result: Result, limits: Gates) -> Result:
-    """The result with its gates. After a miss its status is "gate_missed" and it has no output."""
+def apply_gates(result: Result, limits: Gates, unproven: str | None = None) -> Result:
+    """The result with its gates. After a miss its status is "gate_missed" and it has no output.
+
+    `unproven` says why its accuracy, though measured, is no evidence.
+    """
     if result.status != "ok":
         return result
     checks = (
@@ -67,6 +72,9 @@ def apply_gates(result: Result, limits: Gates) -> Result:
         (0 if limits.strict else None, _strict_gate),
     )
     gates = tuple(check(result, limit) for limit, check in checks if limit is not None)
+    if unproven:
+        void = partial(dataclasses.replace, passed=False, message=f"{unproven}: no evidence")
+        gates = tuple(void(gate) if gate.name in _ON_ACCURACY else gate for gate in gates)
     if all(gate.passed for gate in gates):
         return dataclasses.replace(result, gates=gates)
     return dataclasses.replace(result, gates=gates, status="gate_missed", output=None)

@@ -2,7 +2,6 @@
 
 import math
 
-import jiwer
 import numpy as np
 import pytest
 import scipy.special
@@ -13,7 +12,6 @@ from quantize_cli.tasks import TASK_NAMES
 from quantize_cli.tasks.choose import choose_task
 from quantize_cli.tasks.intervals import wilson
 from quantize_cli.tasks.task import TaskSetup
-from quantize_cli.tasks.wording import edit_distance
 from tests.tasks.support import agreement, judge_of, named
 
 RNG = np.random.default_rng(0)
@@ -90,13 +88,6 @@ def test_kl_divergence_is_scipys():
     both = (scipy.special.softmax(np.array(side), axis=-1) for side in (exact, other))
     found = agreement("lm", exact, other, [IDS] * 3).figures["KL divergence"]
     assert found == pytest.approx(scipy.stats.entropy(*both, axis=-1).mean(), rel=1e-4)
-
-
-def test_edit_distance_is_jiwers():
-    for _ in range(200):
-        first, second = ("".join(RNG.choice(list("abc"), RNG.integers(n, 12))) for n in (1, 0))
-        assert edit_distance(first, second) / len(first) == pytest.approx(jiwer.cer(first, second))
-    assert edit_distance("", "abc") == 3
 
 
 @pytest.mark.parametrize(

@@ -1,48 +1,37 @@
 """The texts in a file: its lines, a column or a pair of columns, or a field of JSON Lines."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantize_cli.data.formats.numbers import is_number
-from quantize_cli.data.formats.tables import (
-    INDEX_COLUMNS,
-    LABEL_COLUMNS,
-    Table,
-    column_key,
-    read_table,
-)
+from quantize_cli.data.formats.tables import LABEL_COLUMNS, Table, read_table
+from quantize_cli.data.formats.text_columns import USUAL_NAMES, text_columns
 from quantize_cli.data.formats.text_files import numbered_lines, read_text
 from quantize_cli.data.sample import Context
 from quantize_cli.errors import InputError
 
 MAX_JSON_DEPTH = 100
 
-# Tried in order.
-_TEXT_COLUMNS = (
-    ("sentence1", "sentence2"),
-    ("text1", "text2"),
-    ("texta", "textb"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-    ("question", "sentence"),
-    ("question", "context"),
-    ("query", "passage"),
-    *((name,) for name in ("text", "sentence", "content", "prompt", "review", "question", "query")),
-)
+_NEXT_TEXT = "\x1f"  # Between the strings of a JSON list, each of which makes a sample.
 
 
 class Passage(NamedTuple):
     line: int
     texts: tuple[str, ...]
     cells: Mapping[str, str] | None = None
+    columns: tuple[str, ...] = ("1",)
 
 
 def read_passages(path: Path, context: Context) -> list[Passage]:
     suffix = path.suffix.lower()
     if suffix == ".txt":
-        return [Passage(n, (line,)) for n, line in numbered_lines(read_text(path, context))]
+        lines = numbered_lines(read_text(path, context))
+        is_table = len(lines) > 1 and all("\t" in line for _, line in lines)
+        if not is_table or context.loop == "user":
+            context.used.update(["text_column"] * (context.options.text_column == "1"))
+            return [Passage(n, (line,)) for n, line in lines]
     passages = _from_json_lines(path, context) if suffix == ".jsonl" else _from_table(path, context)
     if empty := [passage.line for passage in passages if not any(passage.texts)]:
         context.warnings.append(
@@ -53,16 +42,16 @@ def read_passages(path: Path, context: Context) -> list[Passage]:
 
 def _from_table(path: Path, context: Context) -> list[Passage]:
     asked = context.options.text_column
-    names = [*(name for names in _TEXT_COLUMNS for name in names), *LABEL_COLUMNS]
+    names = [*USUAL_NAMES, *LABEL_COLUMNS]
     table = read_table(path, context, [*names, *([asked, *asked.split(",")] if asked else [])])
     if table.header is None:
         table = _name_columns(table, context)
     rows = [table.named(row) for row in table.rows]
-    chosen = _text_columns(table.header or (), rows, path, context)
+    chosen = tuple(text_columns(table.header or (), rows, path, context))
     for name in chosen:
         table.find([name])  # Refuses a name that two columns have.
     return [
-        Passage(row.line, tuple(cells[name] for name in chosen), cells)
+        Passage(row.line, tuple(cells[name] for name in chosen), cells, chosen)
         for row, cells in zip(table.rows, rows, strict=True)
     ]
 
@@ -84,17 +73,27 @@ def _from_json_lines(path: Path, context: Context) -> list[Passage]:
     if not records:
         return []
     fields = list(dict.fromkeys(name for _, cells in records for name in cells))
-    chosen = _text_columns(fields, [cells for _, cells in records], path, context)
+    chosen = tuple(text_columns(fields, [cells for _, cells in records], path, context))
     for number, cells in records:
         if missing := [name for name in chosen if name not in cells]:
             raise InputError(
                 f"{path}, line {number}: has no text in {missing[0]!r}. Add it, or remove the line."
             )
-    return [Passage(n, tuple(cells[name] for name in chosen), cells) for n, cells in records]
+    return [
+        Passage(number, texts, cells, chosen)
+        for number, cells in records
+        for texts in _each_pair([cells[name].split(_NEXT_TEXT) for name in chosen])
+    ]
+
+
+def _each_pair(lists: Sequence[Sequence[str]]) -> Iterator[tuple[str, ...]]:
+    """A lone text, such as a query, goes with each of a list. Two lists go side by side."""
+    for index in range(max(map(len, lists))):
+        yield tuple(texts[index % len(texts)] for texts in lists)
 
 
 def _record(line: str, where: str) -> dict[str, str]:
-    """The line's strings and numbers, with nested objects under dotted names."""
+    """The line's strings, lists of strings and numbers, with nested objects under dotted names."""
     try:
         value = json.loads(line)
         if not isinstance(value, str | dict):
@@ -116,36 +115,10 @@ def _flatten(record: dict[str, Any], prefix: str, depth: int) -> dict[str, str]:
     for name, value in record.items():
         if isinstance(value, dict):
             cells |= _flatten(value, f"{prefix}{name}.", depth + 1)
-        elif not isinstance(value, list):
+        elif isinstance(value, list):
+            texts = [x.get("text") if isinstance(x, dict) else x for x in value]
+            if texts and all(isinstance(text, str) for text in texts):
+                cells[prefix + name] = _NEXT_TEXT.join(map(str, texts))
+        else:
             cells[prefix + name] = "" if value is None else str(value).strip()
     return cells
-
-
-def _text_columns(
-    names: Sequence[str], rows: Sequence[Mapping[str, str]], path: Path, context: Context
-) -> list[str]:
-    by_key = {column_key(name): name for name in names}
-    listed = ", ".join(names[:12]) or "none with text"
-    if asked := context.options.text_column:
-        parts = [asked] if asked in names else asked.split(",")
-        found = [part if part in names else by_key.get(column_key(part)) for part in parts]
-        if None in found or len(found) > 2:
-            raise InputError(
-                f"{path}: has no column {asked!r}. Give --text-column one or two of: {listed}."
-            )
-        return [name for name in found if name is not None]
-    usual = next((keys for keys in _TEXT_COLUMNS if by_key.keys() >= set(keys)), ())
-    chosen = [by_key[key] for key in usual] or [
-        name
-        for name in names
-        if column_key(name) not in (*LABEL_COLUMNS, *INDEX_COLUMNS)
-        and not all(is_number(row.get(name) or "0") for row in rows[:200])
-    ]
-    if not usual and len(chosen) != 1:
-        raise InputError(
-            f"{path}: it is not clear which column holds the text. "
-            f"Give --text-column NAME, or FIRST,SECOND for pairs, from: {listed}."
-        )
-    if len(names) > 1:
-        context.notes.append(f"{path}: text is from column {' paired with '.join(chosen)}.")
-    return chosen

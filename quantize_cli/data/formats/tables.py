@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from quantize_cli.data.formats.numbers import is_number
 from quantize_cli.data.formats.text_files import read_text
 from quantize_cli.data.sample import Context
 from quantize_cli.errors import InputError
+from quantize_cli.support.files import reading
 
 LABEL_COLUMNS = ("label", "labels", "class", "classid", "classindex", "target", "category")
 INDEX_COLUMNS = ("", "id", "idx", "index", "unnamed0")
@@ -24,8 +25,9 @@ _TOTALS = ("total", "totals", "grandtotal")
 _MAX_TITLE_ROWS = 20  # Looking further risks taking data for a title.
 _SNIFFED_ROWS = 200  # More find the delimiter more surely, and more slowly.
 _SNIFFED_CHARACTERS = 1 << 18
-_QUOTED_CELL = re.compile(r'(?<![^\t;|,\n]) *"(?:[^"\t]|"")*"(?![^\t;|,\n])')
-_STRAY_QUOTE = re.compile(r'(?<![^\t\n]) *"(?!(?:[^"\t]|"")*"(?![^\t\n]))')
+_DELIMITERS = "\t;|,"
+_OPEN_QUOTE = re.compile(r'(?<![^\t\n]) *"(?!(?:[^"\t]|"")*"(?![^\t\n]))')
+"""A sentence that begins with a quotation. A file with one does not quote its cells."""
 
 
 class TableRow(NamedTuple):
@@ -86,29 +88,32 @@ def read_table(path: Path, context: Context, names: Collection[str]) -> Table:
 
 
 def _parse(text: str, path: Path, known: set[str]) -> list[TableRow]:
-    if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to name the delimiter.
-        return _rows(text[hint.end() - 1 :], hint[1], path)
-    import clevercsv  # Slow to import, and most runs read no table.
+    first = text.lstrip().partition("\n")[0]
+    if hint := re.fullmatch(r'"?sep=(.)"?', first):  # Excel's way to name the delimiter.
+        return _rows(text.replace(first, "", 1), hint[1], path)
+    # Under the name of a lone column, commas are punctuation.
+    is_lone = column_key(first) in known and not set(first) & set(_DELIMITERS)
+    return _rows(text, "\0" if is_lone else _delimiter(text, path) or "\0", path)
 
-    start = re.sub(r"[\"'\\]", "", _QUOTED_CELL.sub("text", text[:_SNIFFED_CHARACTERS]))
-    lines = [line for line in start.split("\n") if line.strip()][:_SNIFFED_ROWS] or [""]
-    dialect = clevercsv.Sniffer().sniff("\n".join(lines), delimiters=list("\t;|,"))
-    delimiter = (dialect and dialect.delimiter) or "\0"
-    # A lone column of sentences is rarely quoted, and its commas are then punctuation.
-    cuts = Counter(line.count(delimiter) for line in lines if delimiter in line)
-    lone_header = (
-        column_key(text.lstrip().partition("\n")[0]) in known and delimiter not in lines[0]
-    )
-    is_lone = lone_header or 2 * max(cuts.values(), default=0) < len(lines)
-    return _rows(text, "\0" if is_lone else delimiter, path)
+
+def _delimiter(text: str, path: Path) -> str | None:
+    """From the scores, since clevercsv's sniffer gives no dialect at all where two tie."""
+    from clevercsv import consistency, dialect, exceptions  # Slow, and most runs read no table.
+
+    start = "\n".join(text[:_SNIFFED_CHARACTERS].split("\n")[:_SNIFFED_ROWS])
+    dialects = [dialect.SimpleDialect(d, q, "") for d in ("", *_DELIMITERS) for q in ('"', "")]
+    with reading(path, "a table", exceptions.Error):
+        scores = consistency.ConsistencyDetector().compute_consistency_scores(start, dialects)
+    return max(dialects, key=lambda one: scores[one].Q or 0).delimiter
 
 
 def _rows(text: str, delimiter: str, path: Path) -> list[TableRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    if delimiter in "\t\0":
-        # Here a sentence may well open with a quote. Behind white space, it opens no cell.
-        text = _STRAY_QUOTE.sub('\f"', text)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    is_plain = delimiter in "\t\0" and _OPEN_QUOTE.search(text)
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+    )
     rows, line = [], 1
     try:
         for cells in reader:
@@ -152,7 +157,8 @@ def _squared(rows: Sequence[TableRow], path: Path) -> list[TableRow]:
         if len(row.cells) < width or _filled_length(row) > len(rows[0].cells):
             raise InputError(
                 f"{path}, line {row.line}: has {len(row.cells)} cell(s), but line {rows[0].line} "
-                f"has {width}. Mend or remove that line, and quote cells that hold the delimiter."
+                f"has {width}. Mend or remove that line, and quote cells that hold the delimiter. "
+                "For one text a line, name the file .txt."
             )
     size = len(rows[0].cells)
     padded = [row.cells + [""] * (size - len(row.cells)) for row in rows]

@@ -11,7 +11,6 @@ from quantize_cli.numerics.tensors import Array, TensorSpec
 AudioRole = Literal["rate", "length", "mask", "state"]
 
 SPEECH_RATE = 16000
-STREAM_FRAME_SECONDS = 0.032
 
 _ROLES: tuple[tuple[AudioRole, str, str], ...] = (
     ("rate", r"^(sr|fs|rate)$|sampl(e|ing)_?rate", "iuf"),

@@ -18,7 +18,7 @@ from quantize_cli.recipe.options import Resize
 from quantize_cli.support.files import reading
 
 _HARMLESS = {
-    # About labels, masks and tokens.
+    # About labels, masks and tokens. The scoring of masks obeys the first two.
     *("do_reduce_labels", "reduce_labels", "do_convert_annotations", "format", "num_labels"),
     *("mask_size", "mask_pad_size", "image_seq_length"),
     # About the arrays, whose form the model settles.

@@ -3,13 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
+from quantize_cli.data.idle_options import PICTURE_OPTIONS
 from quantize_cli.data.preprocess.configs import CONFIG, find_config
 from quantize_cli.data.preprocess.image_config import steps_from
 from quantize_cli.data.preprocess.image_steps import ImageSteps
+from quantize_cli.data.preprocess.timm_config import timm_steps
 from quantize_cli.data.sample import Context
 from quantize_cli.errors import InputError
 from quantize_cli.recipe.resolve import DataOptions
+from quantize_cli.support.files import read_config
 
+SECTIONS = ("image_processor", "feature_extractor")
 IMAGENET = ImageSteps(
     size=(224, 224),
     resize="crop",
@@ -22,13 +26,14 @@ IMAGENET = ImageSteps(
 
 def choose_steps(context: Context, where: Path, *, takes_floats: bool) -> ImageSteps:
     options = context.options
+    context.used.update(PICTURE_OPTIONS)
     scaled_by_flags = bool(options.mean or options.std or options.pixel_range)
     base, origin = _starting_point(context, scaled=scaled_by_flags or not takes_floats)
     if base is None and takes_floats and not scaled_by_flags:
         raise InputError(
             f"{where}: the model takes floats, and how it expects pixels to be scaled is not "
             "known. Give the preprocessing it was trained with. Likely ones: --preprocess imagenet "
-            "(torchvision, timm); --pixel-range 1 --resize letterbox (YOLO); --mean 127.5 "
+            "(torchvision); --pixel-range 1 --resize letterbox (YOLO); --mean 127.5 "
             f"--std 127.5 (TensorFlow); --pixel-range 255 (raw pixels); --preprocess {CONFIG}."
         )
     if scaled_by_flags and not takes_floats:
@@ -57,7 +62,10 @@ def _starting_point(context: Context, *, scaled: bool) -> tuple[ImageSteps | Non
         return IMAGENET, None
     if named and not Path(named).exists():
         raise InputError(f"--preprocess {named}: no such file. Give imagenet or a JSON file.")
-    config = find_config(context, ("image_processor", "feature_extractor"))
+    config = find_config(context, SECTIONS)
+    path = config.path if config else context.beside_model("config.json")
+    if path and (timm := timm_steps(path, config.values if config else read_config(path))):
+        return timm, path
     if config is None:
         return None, None
     steps, passed = steps_from(config, resized=bool(context.options.resize), scaled=scaled)

@@ -8,13 +8,12 @@ from typing import Any
 from quantize_cli.data.formats.text_files import MAX_TEXT_BYTES
 from quantize_cli.support.files import import_extra, read_limited, reading
 
-_PAD_TOKENS = ("[PAD]", "<pad>", "<|endoftext|>", "</s>")
-
 
 class Tokenizer:
     """Never pads, and cuts only through `cutting_at`, whatever the file asks for."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         self._library = import_extra("tokenizers", "text", path)
         content = read_limited(path, MAX_TEXT_BYTES)
         with reading(path, "a tokenizer.json", Exception):  # tokenizers raises nothing narrower
@@ -26,9 +25,11 @@ class Tokenizer:
         self.opening: list[int] = framed[:start]
         self.closing: list[int] = framed[start + len(bare) :]
         self.max_length: int | None = (settings.get("truncation") or {}).get("max_length")
-        known = (self._whole.token_to_id(token) for token in _PAD_TOKENS)
-        usual = next((token for token in known if token is not None), 0)
-        self.pad_id: int = (settings.get("padding") or {}).get("pad_id", usual)
+        self.padding: dict[str, Any] = settings.get("padding") or {}
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._whole.token_to_id(token)
+        return found
 
     def bare_ids(self, text: str) -> list[int]:
         """Without the opening and closing special tokens."""

@@ -1,4 +1,4 @@
-"""Signal processing for audio: resampling, and Whisper's log-mel features."""
+"""Whisper's log-mel features."""
 
 import math
 
@@ -9,17 +9,6 @@ from quantize_cli.numerics.tensors import Array
 # Slaney's mel scale is linear up to 1 kHz, which is 15 mel, and logarithmic above.
 _KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
 _WHISPER_TOP_HZ = 8000.0
-
-
-def resample(wave: Array, source: int, target: int) -> Array:
-    """Band-limited. Silence is added for the transform, so that the end does not wrap round."""
-    if source == target:
-        return wave
-    period = source // math.gcd(source, target)
-    padded = -(-(len(wave) + source // 10) // period) * period
-    length = padded * target // source
-    result = np.fft.irfft(np.fft.rfft(wave, padded), length) * (length / padded)
-    return result[: -(-len(wave) * target // source)].astype(np.float32)
 
 
 def log_mel(wave: Array, rate: int, bands: int, window: int, hop: int) -> Array:

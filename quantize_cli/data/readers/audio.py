@@ -1,6 +1,5 @@
 """Sound files, as raw waveforms, as the frames of a stream, or as Whisper's log-mel features."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,14 +13,9 @@ from quantize_cli.data.preprocess.audio_config import (
     SoundSettings,
     sound_settings,
 )
-from quantize_cli.data.preprocess.audio_inputs import (
-    SPEECH_RATE,
-    STREAM_FRAME_SECONDS,
-    fill,
-    role_of,
-)
+from quantize_cli.data.preprocess.audio_inputs import SPEECH_RATE, fill, role_of
 from quantize_cli.data.preprocess.configs import CONFIG, find_config
-from quantize_cli.data.preprocess.waveforms import log_mel, resample
+from quantize_cli.data.preprocess.waveforms import log_mel
 from quantize_cli.data.readers import Reader
 from quantize_cli.data.sample import Context, Sample, UnfedInputs, hash_text
 from quantize_cli.data.shaping.conform import conform, fixed_size, show_inputs
@@ -69,11 +63,6 @@ def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
     context.notes.append(f"Audio: mono {form} at {how.rate} Hz{scaling}, from {pieces}.")
     if context.sequences:
         return chain([_sequences(clip, how, context) for clip in clips])
-    if "state" in map(role_of, context.inputs):
-        context.warnings.append(
-            "The model's state could not be carried between frames and is zero in every sample, "
-            "which understates its range. Name its output with --state INPUT=OUTPUT."
-        )
     return chain([_samples(clip, how, context) for clip in clips])
 
 
@@ -102,22 +91,37 @@ def _choose_steps(clips: Sequence[_Clip], context: Context) -> _AudioSteps:
     roles = set(map(role_of, context.inputs))
     given = sound_settings(config, takes_mask="mask" in roles) if config else SoundSettings()
     sound = _sound_input(context.inputs, clips[0].path, given)
-    usual = SPEECH_RATE if given.mel or "rate" in roles else statistics.mode(c.rate for c in clips)
-    rate = given.rate or usual
+    rate = _rate(given, "rate" in roles, clips[0], context)
     if given.mel:
         hop = given.mel[-1]
         length = (fixed_size(sound, -1) or int(given.seconds * rate) // hop) * hop
         return _AudioSteps(sound, rate, length, given.normalize, given.mel, given.padding)
     steps = fixed_size(sound, _time_axis(sound))
     if steps is None and ("state" in roles or context.sequences):
-        steps = round(STREAM_FRAME_SECONDS * rate)
-        context.warnings.append(
-            f"The model streams and does not fix its frame, so {steps} steps were assumed. "
-            f"Give its real frame with --input-shape {sound.name}:1xN."
+        sizes = [str(fixed_size(sound, axis) or 1) for axis in range(len(sound.shape or "??"))]
+        sizes[_time_axis(sound)] = "N"
+        raise InputError(
+            f"{clips[0].path}: the model streams, and does not fix how many steps of sound it gets "
+            f"in each call. Give that frame with --input-shape {sound.name}:{'x'.join(sizes)}."
         )
-    if not (config and config.values):
-        context.notes.append(f"No {CONFIG} gives the model's sample rate or normalization.")
     return _AudioSteps(sound, rate, steps, given.normalize, None, given.padding)
+
+
+def _rate(given: SoundSettings, is_told: bool, clip: _Clip, context: Context) -> int:
+    """A model that `is_told` the rate in an input of its own gets the usual one for speech."""
+    context.used.update(("preprocess", "sample_rate"))
+    if rate := context.options.sample_rate or given.rate:
+        return rate
+    for settings in (context.metadata, context.config("config.json")):
+        for stated in (str(settings.get(key)) for key in ("sample_rate", "sampling_rate")):
+            if stated.isdecimal() and int(stated) in RATES:
+                return int(stated)
+    if is_told:
+        return SPEECH_RATE
+    raise InputError(
+        f"{clip.path}: is at {clip.rate} Hz, but nothing says at which rate the model takes sound. "
+        f"Give --sample-rate HZ, or put the model's {CONFIG} beside it."
+    )
 
 
 def _sound_input(inputs: Sequence[TensorSpec], path: Path, given: SoundSettings) -> TensorSpec:
@@ -204,7 +208,9 @@ def _wave(clip: _Clip, start: int, stop: int, how: _AudioSteps) -> Array:
         wave, _ = soundfile.read(file, start=start, stop=stop, dtype="float32", always_2d=True)
         if not len(wave):
             raise ValueError("it is truncated")
-    return resample(wave.mean(axis=1), clip.rate, how.rate)
+    soxr = import_extra("soxr", "audio", clip.path)
+    mono = wave.mean(axis=1)
+    return np.asarray(mono if clip.rate == how.rate else soxr.resample(mono, clip.rate, how.rate))
 
 
 def _feed(wave: Array, how: _AudioSteps, inputs: Sequence[TensorSpec], where: str) -> Feed:

@@ -22,7 +22,7 @@ from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
 
 _LABELS = (*LABEL_COLUMNS, "y", "score")
-_NO_LABEL = ("", "nan", "inf", "-inf", "infinity", "#n/a")
+_NO_LABEL = ("", "nan", "inf", "-inf", "infinity", "#n/a", "n/a")
 _FILES = ("file", "filename", "filepath", "path", "image", "imagepath", "imageid", "audio", "name")
 
 
@@ -51,7 +51,10 @@ def find_labels(pool: Pool, context: Context, columns: Sequence[str] = _LABELS) 
         values = open_npy(path)[...]
         if values.size != len(values if values.ndim else ()):
             raise InputError(f"{path}: has shape {values.shape}. Save one label for each sample.")
-        return _by_position([str(value) for value in values.ravel().tolist()], pool, path)
+        labels = [str(value) for value in values.ravel().tolist()]
+        for index, label in enumerate(labels):
+            _require(label, f"{path}[{index}]")
+        return _by_position(labels, pool, path)
     is_the_data = any(source.resolve() == path.resolve() for source in pool.files)
     own = _from_cells(pool) if is_the_data else None
     return own or _from_table(

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rapidfuzz.distance import Levenshtein
+
 from quantize_cli.data.sample import Context
 from quantize_cli.data.scoring.labels import find_labels
 from quantize_cli.data.scoring.truth import Scoring, items
@@ -11,7 +13,6 @@ from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.tasks.task import Metric, Task
-from quantize_cli.tasks.wording import edit_distance
 
 _COLUMNS = ("text", "transcript", "transcription", "sentence", "words", "label", "target")
 _USELESS = 0.5  # A model that knows its task gets far less wrong.
@@ -32,7 +33,7 @@ def error_rate_scoring(
 
         def score(answers: Sequence[Feed]) -> float:
             texts = (pieces(item.text) for item in items(task, answers, picks))
-            return sum(map(edit_distance, truths, texts)) / max(sum(map(len, truths)), 1)
+            return sum(map(Levenshtein.distance, truths, texts)) / max(sum(map(len, truths)), 1)
 
         def review(answers: Sequence[Feed]) -> Metric:
             doubt = (

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from quantize_cli.data.formats.npy import StoredArray
@@ -34,9 +35,8 @@ def split(
     arrays: Arrays, context: Context, where: str, *, alone: bool, file: Path | None = None
 ) -> Sequence[Sample]:
     """The samples in `arrays`, which are either all the data (`alone`) or one item of many."""
-    options = context.options
-    if options.preprocess or options.mean or options.std or options.pixel_range:
-        context.notes.append("Arrays are fed as they are: preprocessing options do not apply.")
+    if given := [spec for spec in context.optional if spec.name in arrays]:
+        context = replace(context, inputs=(*context.inputs, *given))
     named = _by_input(arrays, context, where)
     if context.sequences:
         return [Sample(where, lambda: sequence(named, context.inputs, where), file=file)]

@@ -15,10 +15,7 @@ def write_matmul_integer(
     writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLayer
 ) -> None:
     x, weight = operand(node, 0), numbers.weights[0]
-    is_static = (layer.name, 0) in writer.plan.reads
-    codes, scale, zero_point = writer.shared(
-        x, lambda: _static_input(writer, x, layer) if is_static else _dynamic_input(writer, x)
-    )
+    codes, scale, zero_point = writer.shared(x, lambda: _static_input(writer, x, layer))
     scales = writer.op("Mul", scale, weight.scale)
     matrix = writer.const(weight.codes if weight.axis == 1 else weight.codes.numpy().T)
     node.op_type = "MatMulInteger"
@@ -28,10 +25,6 @@ def write_matmul_integer(
     product = node.outputs[0]
     writer.after(node).intercept(product, lambda y: writer.op("Mul", writer.to_float(y), scales))
     product.type = ir.TensorType(ir.DataType.INT32)
-
-
-def _dynamic_input(writer: Writer, x: ir.Value) -> Sequence[ir.Value]:
-    return writer.node("DynamicQuantizeLinear", x, outputs=3).outputs
 
 
 def _static_input(writer: Writer, codes: ir.Value, layer: Layer) -> Sequence[ir.Value]:

@@ -1,7 +1,8 @@
-"""Cached self-attention as GroupQueryAttention, which neither repeats nor transposes the cache.
+"""Cached self-attention as MultiHeadAttention, which neither repeats nor transposes the cache.
 
 The export's own mask and angles are fed to it, so that padding, sliding windows and any scaling of
-the positions mean what they did.
+the positions mean what they did. It takes every batch and every number of new tokens, which
+GroupQueryAttention does not. Query heads that share a key head go in as so many more tokens.
 """
 
 import functools
@@ -45,7 +46,6 @@ class _Fuser(Builder):
         self._sizes: dict[str, tuple[ir.Value, ir.Value]] = {}
         self._bias = functools.cache(self._new_bias)
         self._table = functools.cache(self._new_table)
-        self._lengths = functools.cache(self._new_lengths)
         self._places = functools.cache(self._new_places)
 
     def fuse(self, found: CachedAttention) -> bool:
@@ -66,24 +66,38 @@ class _Fuser(Builder):
             past = self._slice(self.op("Shape", pasts[0]), 2, 3)
             self._sizes[file] = rows, self.op("Add", past, self._slice(rows, 1, 2))
         rows, total = self._sizes[file]
+        group, rotated = heads // kv_heads, self._rotated(queries, found.queries, rows, size)
         node = self.node(
-            "GroupQueryAttention",
-            self._rotated(queries, found.queries, rows, size),
+            "MultiHeadAttention",
+            self._regrouped(rotated, kv_heads, group, size, as_tokens=True),
             self._rotated(self._merged(found.keys.value), found.keys, rows, size),
             self._merged(found.values),
+            None,
+            None,
+            self._bias(found.mask, rows, total, group),
             *pasts,
-            *self._lengths(rows, total),
-            *[None] * 3,
-            self._bias(found.mask, total),
             outputs=3,
-            num_heads=heads,
-            kv_num_heads=kv_heads,
+            num_heads=kv_heads,
             scale=found.scale,
         )
+        result, *presents = self.make_contrib(node).outputs
+        result = self._regrouped(result, kv_heads, group, size, as_tokens=False)
         olds = found.result, *(cache.outputs[0] for cache in found.caches)
-        for old, new in zip(olds, self.make_contrib(node).outputs, strict=True):
+        for old, new in zip(olds, (result, *presents), strict=True):
             self.replace(old, new)
         return True
+
+    def _regrouped(
+        self, x: ir.Value, kv_heads: int, group: int, size: int, as_tokens: bool
+    ) -> ir.Value:
+        """Between [batch, tokens, heads x size] and [batch, tokens x group, key heads x size]."""
+        if group == 1:
+            return x
+        inner = (kv_heads, group) if as_tokens else (group, kv_heads)
+        split = self.op("Reshape", x, np.array([0, -1, *inner, size]))
+        width = kv_heads * size * (1 if as_tokens else group)
+        swapped = self.op("Transpose", split, perm=[0, 1, 3, 2, 4])
+        return self.op("Reshape", swapped, np.array([0, -1, width]))
 
     def _merged(self, heads: ir.Value) -> ir.Value:
         if (whole := before_split(heads)) is not None:
@@ -108,16 +122,16 @@ class _Fuser(Builder):
         count = self.op("ReduceProd", rows, keepdims=0)
         return self.op("Reshape", self.op("Range", np.int64(0), count, np.int64(1)), rows)
 
-    def _new_lengths(self, rows: ir.Value, total: ir.Value) -> tuple[ir.Value, ir.Value]:
-        narrow = self.op("Cast", total, to=ir.DataType.INT32.value)
-        last = self.op("Expand", self.op("Sub", narrow, np.int32(1)), self._slice(rows, 0, 1))
-        return last, self.op("Squeeze", narrow)
-
-    def _new_bias(self, mask: AddedMask, total: ir.Value) -> ir.Value:
+    def _new_bias(self, mask: AddedMask, rows: ir.Value, total: ir.Value, group: int) -> ir.Value:
+        """With each token's row once for each head of a group."""
         cut = self.op("Slice", mask.value, np.array([0]), total, np.array([-1]))
         if mask.is_boolean:
-            return self.op("Where", cut, np.float32(0), _MASKED)
-        return self.op("Max", cut, _MASKED)
+            bias = self.op("Where", cut, np.float32(0), _MASKED)
+        else:
+            bias = self.op("Max", cut, _MASKED)
+        shape = self.op("Concat", self._slice(rows, 1, 2), np.array([group]), total, axis=0)
+        repeated = self.op("Expand", self.op("Unsqueeze", bias, np.array([3])), shape)
+        return self.op("Reshape", repeated, self.op("Concat", np.array([0, 0, -1]), total, axis=0))
 
     def _slice(self, x: ir.Value, start: int, end: int, axis: int = 0) -> ir.Value:
         return self.op("Slice", x, *(np.array([number]) for number in (start, end, axis)))

@@ -12,6 +12,7 @@ from quantize_cli.tasks.decisions import probabilities
 from quantize_cli.tasks.drawing import frame_of
 
 _STRIDES = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)
+_MOST_QUERIES = 1000  # A grid of anchors has more rows.
 _NORMALIZED = 2.0  # Coordinates that are all under this are shares of the picture, not pixels.
 
 
@@ -104,6 +105,28 @@ def _yolov8(outputs: list[Array], feed: Feed) -> Boxes:
     return _best_class(rows[:, :4], rows[:, 4:], feed)
 
 
+def _find_rtdetr(answer: Feed, feed: Feed) -> tuple[str, ...]:
+    def fits(y: Array) -> bool:
+        frame, queries = frame_of(feed), y.shape[1]
+        is_grid = any(_cells(frame, queries / anchors) is not None for anchors in (1, 3))
+        scores = y[..., :5] if _has_class_column(y[0]) else y
+        return y.shape[2] > 4 and queries <= _MOST_QUERIES and not is_grid and _are_scores(scores)
+
+    return _first(answer, fits)
+
+
+def _has_class_column(rows: Array) -> bool:
+    """Later releases of Ultralytics give the best score and its class, in place of all scores."""
+    return rows.shape[1] == 6 and bool((rows[:, 5] == np.rint(rows[:, 5])).all())
+
+
+def _rtdetr(outputs: list[Array], feed: Feed) -> Boxes:
+    rows = outputs[0][0]
+    if _has_class_column(rows):
+        return Boxes(in_pixels(from_centres(rows[:, :4]), feed), rows[:, 4], rows[:, 5].astype(int))
+    return _best_class(rows[:, :4], rows[:, 4:], feed)
+
+
 def _find_detr(answer: Feed, feed: Feed) -> tuple[str, ...]:
     boxes = _first(answer, lambda y: y.shape[2] == 4 and _are_scores(y))
     others = {name: y for name, y in answer.items() if name not in boxes}
@@ -116,7 +139,7 @@ def _detr(outputs: list[Array], feed: Feed) -> Boxes:
     return _in_picture(outputs[1][0], probabilities(outputs[0][0], False)[:, :-1], feed)
 
 
-def _rt_detr(outputs: list[Array], feed: Feed) -> Boxes:
+def _sigmoid_detr(outputs: list[Array], feed: Feed) -> Boxes:
     """Each class has a sigmoid of its own."""
     return _in_picture(outputs[1][0], (1 + np.tanh(outputs[0][0] / 2)) / 2, feed)
 
@@ -144,6 +167,12 @@ DECODERS: Mapping[str, Decoder] = {
         _find_yolov8,
         _yolov8,
     ),
+    "rtdetr": Decoder(
+        "batch x queries x (4 + classes), with centres, sizes and scores all from 0 to 1",
+        _find_rtdetr,
+        _rtdetr,
+        overlapping=False,
+    ),
     "detr": Decoder(
         "logits as batch x queries x classes, and boxes from 0 to 1 as batch x queries x 4",
         _find_detr,
@@ -151,10 +180,11 @@ DECODERS: Mapping[str, Decoder] = {
         overlapping=False,
     ),
 }
-SIGMOID_DETR = DECODERS["detr"]._replace(decode=_rt_detr)
+SIGMOID_DETR = DECODERS["detr"]._replace(decode=_sigmoid_detr)
 
 
 def layout_flags(answer: Feed, feed: Feed) -> Iterator[str]:
     """For each layout that the outputs fit."""
     fitting = [name for name, row in DECODERS.items() if frame_of(feed) and row.find(answer, feed)]
-    return (f"--decode {name}" for name in fitting)
+    # The few rows of RT-DETR pass for YOLOv5's too, which has a column of objectness.
+    return (f"--decode {name}" for name in (["rtdetr"] if "rtdetr" in fitting else fitting))

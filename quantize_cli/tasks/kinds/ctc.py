@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from rapidfuzz.distance import Levenshtein
 
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed
@@ -13,7 +14,6 @@ from quantize_cli.result import Panel
 from quantize_cli.tasks import decisions, drawing
 from quantize_cli.tasks.signal.views import FEATURES
 from quantize_cli.tasks.task import Tally, Task, TaskSetup
-from quantize_cli.tasks.wording import edit_distance
 
 _BLANK = re.compile(r"[<\[](blk|blank|pad|eps)[>\]]", re.IGNORECASE)
 _SPECIAL = re.compile(r"</?\w+>|\[[A-Z]+\]")
@@ -69,7 +69,9 @@ class Ctc(Task[Transcript]):
 
     def tally(self, exact: Transcript, found: Transcript) -> Tally:
         count, loss = len(exact.text), decisions.hellinger(exact.probabilities, found.probabilities)
-        return Tally(count, count - edit_distance(exact.text, found.text), loss, max(count, 1))
+        return Tally(
+            count, count - Levenshtein.distance(exact.text, found.text), loss, max(count, 1)
+        )
 
     def panel(self, item: Transcript, other: Transcript, feed: Feed) -> Panel:
         picture = drawing.jpeg(drawing.shown(feed, self.setup.bgr))

@@ -17,7 +17,7 @@ from quantize_cli.tasks.boxes.decoders import (
     in_pixels,
     layout_flags,
 )
-from quantize_cli.tasks.boxes.finished import FINISHED
+from quantize_cli.tasks.boxes.finished import finished_layout
 from quantize_cli.tasks.boxes.geometry import Boxes, overlap, suppressed
 from quantize_cli.tasks.boxes.precision import IOUS, Objects, average_precision, match
 from quantize_cli.tasks.decisions import class_names
@@ -27,14 +27,10 @@ _LEAST_SCORE = 0.01  # As YOLOX is scored. Fainter boxes take long to suppress.
 _CONFIDENT = 0.25  # The float model's boxes from this score are the ones to be found again.
 _MOST_CANDIDATES = 3000
 _SCORE_BINS = 100  # Counts in bins add up over pictures, which the bootstrap needs.
-_SIGMOID_DETRS = tuple(
-    f"{name}ForObjectDetection"
-    for name in ("RTDetr", "RTDetrV2", "ConditionalDetr", "DeformableDetr", "DabDetr", "DFine")
-)
-_DETRS = (
-    *(f"{name}ForObjectDetection" for name in ("Detr", "Yolos", "TableTransformer")),
-    *_SIGMOID_DETRS,
-)
+_SOFTMAX_DETRS = tuple(f"{x}ForObjectDetection" for x in ("Detr", "Yolos", "TableTransformer"))
+"""As whole names. Every later kind has a sigmoid for each class."""
+_DETRS = (*_SOFTMAX_DETRS, *(f"{x}ForObjectDetection" for x in ("DetrV2", "DFine", "Deimv2")))
+"""As endings of a name."""
 
 
 class Detections(NamedTuple):
@@ -60,10 +56,10 @@ class Detect(Task[Detections]):
         layout = setup.decode or _declared_layout(setup, answer, feed)
         if callable(layout):
             self._decoder = _by_function(layout, tuple(answer))
-        elif layout == "detr" and setup.architecture(*_SIGMOID_DETRS):
+        elif layout == "detr" and _has_sigmoids(setup, answer, feed):
             self._decoder = SIGMOID_DETR
         else:
-            self._decoder = DECODERS[layout] if layout else FINISHED
+            self._decoder = DECODERS[layout] if layout else finished_layout(answer)
         is_raw = not (layout or setup.selected) and DECODERS["yolox"].find(answer, feed)
         self.outputs = () if is_raw else self._decoder.find(answer, feed)
         if not self.outputs:
@@ -150,8 +146,19 @@ def _distance(boxes: Boxes, others: Boxes) -> float:
 def _declared_layout(setup: TaskSetup, answer: Feed, feed: Feed) -> str | None:
     if setup.architecture(*_DETRS):
         return "detr"
-    is_raw = not setup.suppressed and DECODERS["yolov8"].find(answer, feed)
-    return "yolov8" if setup.ultralytics("detect") and is_raw else None
+    if setup.suppressed or not setup.ultralytics("detect"):
+        return None
+    return next((name for name in ("rtdetr", "yolov8") if DECODERS[name].find(answer, feed)), None)
+
+
+def _has_sigmoids(setup: TaskSetup, answer: Feed, feed: Feed) -> bool:
+    """With no config to tell: most queries find nothing, so that all their logits are negative."""
+    if setup.architecture("ForObjectDetection"):
+        return not any(name in _SOFTMAX_DETRS for name in setup.config["architectures"])
+    names = DECODERS["detr"].find(answer, feed)
+    logits = answer[names[0]][0] if names else np.zeros((1, 1))
+    is_last = logits.argmax(axis=1) == logits.shape[1] - 1
+    return bool(np.median(logits.max(axis=1)) < 0 and is_last.mean() < 0.5)
 
 
 def _by_function(function: Callable[[Feed, Feed], Any], names: tuple[str, ...]) -> Decoder:

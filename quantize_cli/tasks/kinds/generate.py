@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from rapidfuzz.distance import Levenshtein
 
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 from quantize_cli.tasks import decisions
 from quantize_cli.tasks.task import Tally, Task, TaskSetup, wrong_outputs
-from quantize_cli.tasks.wording import edit_distance, words_of
+from quantize_cli.tasks.wording import words_of
 
 
 class Writing(NamedTuple):
@@ -55,7 +56,7 @@ class Generate(Task[Writing]):
 
     def tally(self, exact: Writing, found: Writing) -> Tally:
         words = words_of(exact.text)
-        kept = len(words) - edit_distance(words, words_of(found.text))
+        kept = len(words) - Levenshtein.distance(words, words_of(found.text))
         ours, theirs = exact.probabilities, found.probabilities
         if ours is None or theirs is None:
             return Tally(len(words), kept, sum(map(_error, exact.others, found.others)), 1)

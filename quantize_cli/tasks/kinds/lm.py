@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from rapidfuzz.distance import Levenshtein
 
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 from quantize_cli.tasks import decisions
 from quantize_cli.tasks.signal.views import FEATURES
 from quantize_cli.tasks.task import Tally, Task, TaskSetup, wrong_outputs
-from quantize_cli.tasks.wording import edit_distance, words_of
+from quantize_cli.tasks.wording import words_of
 
 _LIKELY_VOCABULARY = 2000  # Fewer are more often the width of a hidden state.
 
@@ -76,7 +77,11 @@ class LanguageModel(Task[Prediction]):
     def tally(self, exact: Prediction, found: Prediction) -> Tally:
         ours, theirs = exact.probabilities, found.probabilities
         words, others = (words_of(x.text or "") for x in (exact, found))
-        extra = [decisions.divergence(ours, theirs), len(words), edit_distance(words, others)]
+        extra = [
+            decisions.divergence(ours, theirs),
+            len(words),
+            Levenshtein.distance(words, others),
+        ]
         return decisions.same_decisions(ours, theirs)._replace(extra=np.array(extra))
 
     def figures(self, total: Tally) -> dict[str, float]:

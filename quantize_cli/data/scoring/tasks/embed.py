@@ -33,12 +33,8 @@ _USELESS = 0.05  # Of either score. A model that suits the data gets several tim
 def scoring(pool: Pool, context: Context, task: Embed) -> Scoring | None:
     path, first = context.options.labels, list(members_of(replace(pool, samples=pool.samples[:2])))
     is_the_data = path is None or any(path.samefile(file) for file in pool.files)
-    if (
-        is_the_data
-        and len(first) > 1
-        and first[0].where == first[1].where
-        and _cell(first[0], _SCORES)
-    ):
+    is_paired = len(first) > 1 and first[0].where == first[1].where
+    if is_the_data and is_paired and _cell(first[0], _SCORES) is not None:
         return _pairs(pool, task)
     return (
         None
@@ -65,7 +61,7 @@ def _retrieval(folder: Path, pool: Pool, context: Context, task: Embed) -> Scori
     files = list_files(folder.parent if folder.name == "qrels" else folder)
     qrels = named if is_qrels else _named(files, "qrel", named)
     grades = read_judgements(qrels, context)
-    own = replace(context, options=replace(context.options, text_column=None))
+    own = replace(context, options=replace(context.options, text_column=None), text_role="query")
     asked = open_source(_named(files, "queries", named), own, "queries")
     known = set(map(_id, members_of(pool)))
     judged = {q for q, row in grades.items() if any(g > 0 and d in known for d, g in row.items())}
@@ -124,9 +120,10 @@ def ndcg(ranking: Sequence[str], grades: Mapping[str, float]) -> float:
 def _pairs(pool: Pool, task: Embed) -> Scoring:
     wanted = {}
     for member in members_of(pool):
-        wanted[member.where] = parse_number((_cell(member, _SCORES) or "").replace(",", "."))
-        if wanted[member.where] is None:
+        number = parse_number((_cell(member, _SCORES) or "").replace(",", "."))
+        if number is None or not np.isfinite(number):
             raise InputError(f"{member.where}: has no score. Give each pair a number.")
+        wanted[member.where] = number
 
     def metric(picks: Sequence[Pick]) -> Metric:
         def score(answers: Sequence[Feed]) -> float:

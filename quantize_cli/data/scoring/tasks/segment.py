@@ -7,6 +7,8 @@ import numpy as np
 from PIL import Image
 
 from quantize_cli.data.formats.npy import open_npy
+from quantize_cli.data.preprocess.configs import find_config
+from quantize_cli.data.preprocess.images import SECTIONS
 from quantize_cli.data.sample import Context, Sample
 from quantize_cli.data.scoring.truth import Scoring, every_file, items, landing_of, members
 from quantize_cli.data.selection import Pick
@@ -26,10 +28,15 @@ def scoring(pool: Pool, context: Context, task: Segment) -> Scoring | None:
     if (folder := context.options.labels) is None:
         return None
     files = every_file(folder, (".png", ".npy"), pool, _EXPECTED)
+    config = None if context.options.preprocess == "imagenet" else find_config(context, SECTIONS)
+    settings = config.values if config else {}
+    is_reduced = bool(settings.get("do_reduce_labels") or settings.get("reduce_labels"))
+    if is_reduced:
+        context.notes.append("With do_reduce_labels, 0 in a mask is no label, and 1 is class 0.")
 
     def compared(found: Array, sample: Sample) -> Array:
         """On the part of the picture that the model saw, at the size of the model's input."""
-        truth = _classes(files[sample.file], task.classes)
+        truth = _classes(files[sample.file], task.classes, is_reduced)
         landing = landing_of(sample)
         covered = [np.arange(edge.start, edge.stop) for edge in landing.covered]
         inside = [places - start for places, start in zip(covered, landing.offset, strict=True)]
@@ -65,7 +72,7 @@ def _at(mask: Array, places: Sequence[Array], size: tuple[int, int]) -> Array:
     return np.asarray(mask[np.ix_(*nearest)])
 
 
-def _classes(path: Path, count: int) -> Array:
+def _classes(path: Path, count: int, is_reduced: bool) -> Array:
     """-1 where a pixel has no label."""
     with reading(path, "a mask", ValueError, SyntaxError, Image.DecompressionBombError):
         if path.suffix.lower() == ".npy":
@@ -78,7 +85,9 @@ def _classes(path: Path, count: int) -> Array:
         if mask.ndim != 2:
             raise ValueError("it has colours, where each pixel should be a class number")
     mask = mask.astype(int)
-    if count == 2 and not (mask == 1).any():  # Drawn in black and white.
+    if is_reduced:
+        mask = np.where(mask == _UNLABELLED, -1, mask - 1)
+    elif count == 2 and not (mask == 1).any():  # Drawn in black and white.
         return (mask > _UNLABELLED // 2).astype(int)
     mask = np.where((mask == _UNLABELLED) & (count <= _UNLABELLED + 1), -1, mask)
     if mask.max() >= count:
