@@ -2,24 +2,20 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx_ir as ir
 
 from quantize_cli.audit.coverage import coverage_of
 from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.driver import Driver
-from quantize_cli.emit.provenance import CHOICES_KEY, SOURCE_KEY, record_in, record_of
+from quantize_cli.emit.provenance import CHOICES_KEY, record_of
 from quantize_cli.errors import QuantizeError, printable
-from quantize_cli.folder.save import StagedFolder, staged_folder
-from quantize_cli.folder.source import FolderSource
-from quantize_cli.folder.variants import PLACE, variant_folder
 from quantize_cli.graph.load import Source
-from quantize_cli.graph.save import Staged, staged
 from quantize_cli.plan.draft import Draft
 from quantize_cli.plan.types import all_float
 from quantize_cli.recipe.resolve import Recipe, idle_options
@@ -34,6 +30,7 @@ from quantize_cli.stages.prepare import Baseline, prepared
 from quantize_cli.stages.rescale import rescaled
 from quantize_cli.stages.search import analyzed, replayed, searched
 from quantize_cli.stages.verify import nothing_quantized, verified
+from quantize_cli.stages.write import Destination, destination_for
 from quantize_cli.tasks.judge import Judge
 from quantize_cli.tasks.task import Task, TaskSetup
 from quantize_cli.verify.check import Check
@@ -79,45 +76,32 @@ class Job:
         return record_of(options, self.source, self.samples, provider) | chosen
 
 
-Stage: TypeAlias = Callable[[ir.Model], contextlib.AbstractContextManager[Any]]
+def run(job: Job, output: Path | None, is_named: bool = True) -> Result:
+    """The output is replaced only by a result whose status is "ok".
+
+    Unless the user named that very file, it must also be this tool's own, and unchanged.
+    """
+    return run_variants({None: job}, output, is_named)[0]
 
 
-def run(job: Job, output: Path | None) -> Result:
-    """Quantize the job's model. The output is replaced only by a result whose status is "ok"."""
-    started = time.perf_counter()
-    with _naming(job.source.label):
-        baseline, proposal = _proposed(job)
-        stage = partial(_staged, source=job.source, output=output)
-        result = _written(job, baseline, _decided(job, baseline, proposal), stage, output)
-    return replace(result, seconds=time.perf_counter() - started)
-
-
-def run_variants(jobs: Mapping[str, Job], output: Path) -> list[Result]:
+def run_variants(
+    jobs: Mapping[str | None, Job], output: Path | None, is_named: bool = False
+) -> list[Result]:
     """The jobs differ only in their formats. `output` is a folder's, or the files' common name."""
-    source = next(iter(jobs.values())).source
-    results, started = [], time.perf_counter()
-    with _naming(source.label), contextlib.ExitStack() as stack:
-        folder = (
-            stack.enter_context(variant_folder(source, output))
-            if isinstance(source, FolderSource)
-            else None
-        )
+    first = next(iter(jobs.values()))
+    source, results, started = first.source, [], time.perf_counter()
+    for_web = first.recipe.format.target.for_transformers_js and first.recipe.task.driver is None
+    with (
+        destination_for(source, output, list(jobs), is_named, for_web) as destination,
+        _naming(source.label),
+    ):
         for name, baseline, proposal in _decided_together(jobs):
-            renamed = VARIANTS[name].path_of
-            if folder:
-                keep = partial(folder.add, renamed=renamed)
-                result = _written(jobs[name], baseline, proposal, folder.staged, output, keep)
-            else:
-                stage = partial(staged, output=renamed(output))
-                result = _written(jobs[name], baseline, proposal, stage, renamed(output))
-            parts = (
-                replace(x, file=(PLACE / renamed(Path(x.file)).name).as_posix())
-                for x in result.parts
-            )
+            result = _written(jobs[name], baseline, proposal, destination, name)
             seconds, started = time.perf_counter() - started, time.perf_counter()
-            results.append(replace(result, variant=name, parts=tuple(parts), seconds=seconds))
-        if folder and any(result.status == "ok" for result in results):
-            folder.commit(lambda file: record_in(file).get(SOURCE_KEY) == source.sha256)
+            results.append(replace(result, variant=name, seconds=seconds))
+        if written := [index for index, result in enumerate(results) if result.status == "ok"]:
+            last = results[written[-1]]
+            results[written[-1]] = replace(last, notes=(*last.notes, *destination.finish()))
     return results
 
 
@@ -133,14 +117,6 @@ def compare(job: Job, other: Source) -> Result:
         job.check.refuse_useless_score()
         result = _verdict(compared(job.check, other), other.model, (), job)
     return replace(result, seconds=time.perf_counter() - started)
-
-
-def _staged(
-    model: ir.Model, source: Source, output: Path | None
-) -> contextlib.AbstractContextManager[Staged | StagedFolder]:
-    if isinstance(source, FolderSource):
-        return staged_folder(model, source, output)
-    return staged(model, output)
 
 
 def _verdict(result: Result, model: ir.Model, doubts: Sequence[Doubt], job: Job) -> Result:
@@ -197,12 +173,14 @@ def _decided(job: Job, baseline: Baseline, proposal: Proposal) -> Proposal:
     return searched(proposal, baseline, job.check, job.recipe)
 
 
-def _decided_together(jobs: Mapping[str, Job]) -> Iterator[tuple[str, Baseline, Proposal]]:
+def _decided_together(
+    jobs: Mapping[str | None, Job],
+) -> Iterator[tuple[str | None, Baseline, Proposal]]:
     done: dict[str | None, Proposal] = {}
     for (name, job), (baseline, proposal) in zip(
         jobs.items(), _proposals(jobs.values()), strict=True
     ):
-        like = done.get(VARIANTS[name].follows)
+        like = done.get(VARIANTS[name].follows) if name else None
         if like and job.recipe.format.own_operators and not job.recipe.effort.polish_samples:
             # The same weights, and float16 adds too little to change what the search found.
             proposal.candidates.rounder.done.update(like.candidates.rounder.done)
@@ -217,25 +195,24 @@ def _written(
     job: Job,
     baseline: Baseline,
     proposal: Proposal,
-    stage: Stage,
-    output: Path | None,
-    keep: Callable[[Any], None] = lambda file: file.commit(),
+    destination: Destination,
+    variant: str | None,
 ) -> Result:
     if all_float(proposal.choices) and not baseline.keeps_trained_scales:
         return nothing_quantized(job.source.label, proposal)
     candidate, saved = proposal.candidates.finished(proposal.choices), saved_from(proposal)
     candidate.model.metadata_props.update(job.record() | {CHOICES_KEY: saved.sha256})
-    with stage(candidate.model) as file:
+    with destination.staged(candidate.model, variant) as file:
+        result, doubts = verified(job.check, baseline, proposal, candidate, file)
         result = replace(
-            verified(job.check, baseline, proposal, candidate, file),
-            output=str(output) if output else None,
+            destination.named(result, variant),
             method=job.recipe.ranges.method,
             choices=asdict(saved),
         )
-        doubts = [*map(Doubt, (*baseline.doubts, *proposal.doubts))]
+        doubts += map(Doubt, (*baseline.doubts, *proposal.doubts))
         result = _verdict(result, candidate.model, doubts, job)
         if result.status == "ok":
-            keep(file)
+            destination.keep(file, variant)
     return result
 
 

@@ -14,6 +14,7 @@ from quantize_cli.api.outputs import check_writes, destination_of, kept_result, 
 from quantize_cli.api.variants import quantize_variants
 from quantize_cli.data.sample import DataSource
 from quantize_cli.errors import InputError
+from quantize_cli.recipe.files import DefaultName
 from quantize_cli.recipe.keywords import Settings, StrPath
 from quantize_cli.recipe.variants import variant_options
 from quantize_cli.result import Analysis, Result
@@ -94,9 +95,9 @@ def quantize(
     job = dataclasses.replace(job_for(given, data, eval_data, options), saved=saved)
     check_measurable(job.check, job.recipe)
     if isinstance(destination, Path):
-        return (kept_result(job, destination) if skip_existing else None) or pipeline.run(
-            job, destination
-        )
+        is_named = not (output is None or isinstance(output, DefaultName))
+        kept = kept_result(job, destination) if skip_existing else None
+        return kept or pipeline.run(job, destination, is_named)
     if destination is not None:
         return run_into(job, destination)
     result = pipeline.run(job, None)

@@ -8,6 +8,7 @@ import onnx
 
 from quantize_cli.data.sample import DataSource
 from quantize_cli.errors import InputError
+from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.load import Source
 from quantize_cli.pipeline import Job
 from quantize_cli.plan.targets import TARGETS
@@ -54,6 +55,8 @@ def job_for(
     samples, driver, setup, task = workload_for(
         source, data, eval_data, recipe, _machine(recipe.options)
     )
+    if isinstance(source, FolderSource):
+        source = source.without(samples.files)
     return Job(source, samples, recipe, driver, setup, task)
 
 

@@ -12,15 +12,13 @@ from quantize_cli import pipeline
 from quantize_cli.api.jobs import checked_recipe, job_for, recipe_for
 from quantize_cli.api.outputs import check_writes, kept_result
 from quantize_cli.data.sample import DataSource
-from quantize_cli.emit.provenance import is_own_output
 from quantize_cli.errors import InputError
 from quantize_cli.folder.source import FolderSource
-from quantize_cli.folder.variants import PLACE
 from quantize_cli.pipeline import Job
 from quantize_cli.recipe.files import variants_output
 from quantize_cli.recipe.keywords import StrPath, make_options
-from quantize_cli.recipe.resolve import fastest_form
-from quantize_cli.recipe.variants import VARIANTS
+from quantize_cli.recipe.resolve import fastest_form, for_variants
+from quantize_cli.recipe.variants import VARIANTS, place_of
 from quantize_cli.result import Result
 from quantize_cli.search.saved import read_saved
 from quantize_cli.verify.gates import check_measurable
@@ -47,27 +45,21 @@ def quantize_variants(
         path = output if is_folder else VARIANTS[name].path_of(output)
         settings = {**given, "data": data, "eval_data": eval_data}
         check_writes(path, model, checked_recipe(given).options, settings)
-        if path.is_file() and not is_own_output(path):
-            raise InputError(
-                f"{path}: is a file that quantize did not write, so it is not replaced. "
-                "Choose another place with --output-dir, or remove it."
-            )
     first = job_for(model, data, eval_data, next(iter(each.values())))
-    jobs = {
-        name: dataclasses.replace(first, recipe=recipe_for(first.source, given), saved=saved[name])
-        for name, given in each.items()
-    }
+    recipes = {name: for_variants(recipe_for(first.source, given)) for name, given in each.items()}
+    jobs = {n: dataclasses.replace(first, recipe=x, saved=saved[n]) for n, x in recipes.items()}
     for job in jobs.values():
         check_measurable(job.check, job.recipe)
     kept = [_kept_variant(job, name, output) for name, job in jobs.items() if skip_existing]
-    return list(filter(None, kept)) if kept and all(kept) else pipeline.run_variants(jobs, output)
+    if kept and all(kept):
+        return list(filter(None, kept))
+    return pipeline.run_variants(dict(jobs.items()), output)
 
 
 def _kept_variant(job: Job, name: str, output: Path) -> Result | None:
-    renamed = VARIANTS[name].path_of
     if not isinstance(job.source, FolderSource):
-        result = kept_result(job, renamed(output))
+        result = kept_result(job, VARIANTS[name].path_of(output))
     else:
-        files = {n: PLACE / renamed(part.file).name for n, part in job.source.parts.items()}
+        files = {n: place_of(part.file, name) for n, part in job.source.parts.items()}
         result = kept_result(job, output, files)
     return result and dataclasses.replace(result, variant=name)

@@ -1,10 +1,13 @@
 """Finds the tensors that would overflow or vanish in float16."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.calibrate.collect import observe
-from quantize_cli.drivers.tapping import Pass
+from quantize_cli.calibrate.growth import growing
+from quantize_cli.drivers.driver import Driver
 from quantize_cli.graph.accelerators import soften_masks
 from quantize_cli.graph.edit import Builder, is_op, name_of
 from quantize_cli.graph.types import tensor_types
@@ -17,7 +20,7 @@ _DIVIDES_BY = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}
 _EXACT_ANGLE = 32.0  # Beyond this, float16's steps are over a sixtieth of a radian.
 
 
-def unsafe_in_float16(source: ir.Model, run: Pass) -> frozenset[str]:
+def unsafe_in_float16(source: ir.Model, samples: Sequence[Feed], driver: Driver) -> frozenset[str]:
     """The model reduces each tensor to its extremes itself, so that none is held in memory."""
     model = source.clone()
     soften_masks(model, MASK)
@@ -38,6 +41,7 @@ def unsafe_in_float16(source: ir.Model, run: Pass) -> frozenset[str]:
     def keep(_: int, taps: Feed) -> Feed:
         return taps
 
+    run = driver.tapping(source, samples, "looking for overflow")
     for taps in observe(model, [*largest, *smallest], run, keep):
         for name, values in taps.items():
             if name in largest:
@@ -48,4 +52,6 @@ def unsafe_in_float16(source: ir.Model, run: Pass) -> frozenset[str]:
         is_angle = any(is_op(x, "Sin", "Cos") for x in value.consumers())
         if not holds_peak(peaks[name], _ROOM) or (is_angle and peaks[name] > _EXACT_ANGLE):
             unsafe.add(value)
+    # However small these are on the samples, a long enough input makes them overflow.
+    unsafe.update(largest[name] for name in growing(model, list(largest), samples[0], driver))
     return frozenset(map(name_of, unsafe))

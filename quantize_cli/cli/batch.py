@@ -12,14 +12,16 @@ from quantize_cli.cli.config import CHOICES, config_text
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.outcome import attempt, failure, publish
 from quantize_cli.errors import InputError
-from quantize_cli.recipe.files import Use, default_output, variants_output
+from quantize_cli.recipe.files import DefaultName, Use, default_output, variants_output
 from quantize_cli.recipe.keywords import READERS
 from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.values import suggestion
 from quantize_cli.recipe.variants import VARIANTS
 from quantize_cli.result import Result
 from quantize_cli.support.atomic import check_writable, write_atomically
+from quantize_cli.support.ownership import BLANK, make_way, refuse_theirs, sealed, standing_of
 
+_OTHER_NAME = "Remove it, or give --save-config another name."
 _COMMANDS = ("inspect", "compare", "analyze")
 
 
@@ -45,7 +47,8 @@ def quantize_models(models: Sequence[Path], settings: Mapping[str, Any], console
     skips = settings.get("skip_existing", False) and "save_config" not in settings
     results: list[Result] = []
     for model, output in outputs.items():
-        run = functools.partial(quantize, model, output=output, skip_existing=skips, **arguments)
+        path = output if "output" in settings else DefaultName(output)
+        run = functools.partial(quantize, model, output=path, skip_existing=skips, **arguments)
         results += attempt(run, str(model), console, named=len(outputs) > 1)
     code = _save_config(settings, results, console) if "save_config" in settings else 0
     return max(code, publish(results, console, reports))
@@ -60,7 +63,9 @@ def _save_config(settings: Mapping[str, Any], results: Sequence[Result], console
     if "variants" in settings:
         settings, choices = {**settings, "variants": tuple(written)}, written
     try:
-        write_atomically(path, config_text(settings, choices, path.parent).encode())
+        make_way(path, _OTHER_NAME)
+        text = f"{config_text(settings, choices, path.parent)}\n# checksum: {BLANK}\n"
+        write_atomically(path, sealed(text))
     except InputError as error:
         return failure(error, str(path), console).exit_code
     return 0
@@ -95,6 +100,8 @@ def _plan(
         written.append(Use(Path(settings["save_config"]), "the settings to save"))
         check_writable(written[-1].path)
     refuse_losses(written, models, settings)
+    if "save_config" in settings:
+        refuse_theirs(written[-1].path, standing_of(written[-1].path), _OTHER_NAME)
     return outputs
 
 

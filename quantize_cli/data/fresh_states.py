@@ -8,6 +8,7 @@ import numpy as np
 from quantize_cli.data.load import Pools
 from quantize_cli.data.sample import Sample, hash_text
 from quantize_cli.data.sources import Pool
+from quantize_cli.drivers.decoder import is_cache
 from quantize_cli.drivers.state import State, evident_states, is_named_as_state
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.support.lazy import Lazy, evenly
@@ -26,6 +27,7 @@ def fresh_states(pools: Pools) -> tuple[State, ...]:
     if any(pool.synthetic or len(pool.samples) < _SEQUENCES * _FEWEST_STEPS for pool in every):
         return ()
     zero = [spec for spec in context.inputs if is_named_as_state(spec.name, context.outputs)]
+    zero = [spec for spec in zero if not is_cache(spec.name)]
     shapes = set()
     for sample in (x for pool in every for x in evenly(pool.samples, _LOOKED_AT)):
         if not zero:

@@ -19,12 +19,13 @@ from quantize_cli.data.selection import (
     spread,
 )
 from quantize_cli.data.shaping.conform import pin_shapes, show_inputs
-from quantize_cli.data.sources import DEFAULT_FOLDER, Pool, as_paths, open_default, open_source
+from quantize_cli.data.sources import Pool, as_paths, open_default, open_source
 from quantize_cli.data.synthetic import made_up
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.recipe.files import stem_of
 from quantize_cli.recipe.resolve import DataOptions
+from quantize_cli.support.files import DEFAULT_FOLDER
 from quantize_cli.tasks.task import Task
 
 MAX_STREAMED_EVALUATION = 50_000

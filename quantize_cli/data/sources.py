@@ -18,11 +18,8 @@ from quantize_cli.data.unread import TEXT_SUFFIXES, folder_files, named_file
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import TensorSpec
 from quantize_cli.recipe.files import stem_of
-from quantize_cli.support.files import list_files
+from quantize_cli.support.files import DEFAULT_FOLDER, list_files
 from quantize_cli.support.lazy import chain
-
-DEFAULT_FOLDER = "calibration_data"
-
 
 _COMPANION = re.compile(
     r"((.*[_-])?(readme|licen[cs]e|notice|copying|credits)|labels?|classes|sources|requirements)",

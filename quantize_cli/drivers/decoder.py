@@ -1,13 +1,15 @@
 """One sequence through a decoder: what each call is fed, and the cache between the calls."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+import onnx_ir as ir
 
 from quantize_cli.drivers.many_calls import Callee
+from quantize_cli.graph.edit import attribute, name_of
 from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
 
 _PAST = re.compile(r"^past(_key_values)?")
@@ -22,19 +24,36 @@ def is_cache(name: str) -> bool:
 
 def unknown_inputs(inputs: Collection[str], outputs: Collection[str]) -> list[str]:
     """Those that the loop cannot fill, given the outputs of all the decoders."""
-    return [x for x in inputs if not (_present(x) in outputs if is_cache(x) else x in _KNOWN)]
+    return [x for x in inputs if not (present_of(x) in outputs if is_cache(x) else x in _KNOWN)]
 
 
-def with_head_size(spec: TensorSpec, size: int | None) -> TensorSpec:
-    """onnxruntime-genai leaves a cache's last axis open, and gives its size in a config."""
-    shape = spec.shape or ()
-    is_open = len(shape) == 4 and not any(isinstance(dim, int) for dim in shape[2:])
-    if size and is_cache(spec.name) and is_open:
-        return replace(spec, shape=(*shape[:3], size))
-    return spec
+@dataclass(frozen=True)
+class CacheSizes:
+    """What onnxruntime-genai's exports leave open in the shapes of their caches."""
+
+    head: int | None = None
+    windows: Mapping[str, int] = field(default_factory=dict)
+    """By input: a sliding window's cache is a buffer of this length from the start."""
+
+    def applied(self, spec: TensorSpec) -> TensorSpec:
+        shape = spec.shape or ()
+        if not (is_cache(spec.name) and len(shape) == 4) or isinstance(shape[2], int):
+            return spec
+        size = shape[3] if isinstance(shape[3], int) else self.head or shape[3]
+        return replace(spec, shape=(*shape[:2], self.windows.get(spec.name, shape[2]), size))
 
 
-def _present(past: str) -> str:
+def cache_windows(model: ir.Model) -> dict[str, int]:
+    nodes = (x for x in model.graph.all_nodes() if attribute(x, "sliding_window_cache"))
+    return {
+        name_of(past): attribute(node, "local_window_size")
+        for node in nodes
+        for past in node.inputs[3:5]
+        if past is not None
+    }
+
+
+def present_of(past: str) -> str:
     return _PAST.sub("present", past)
 
 
@@ -46,7 +65,7 @@ class Decoding:
     cached: Callee
     """The same file as `first`, unless the export has one for the steps after the prompt."""
     encoded: Feed
-    head_size: int | None
+    sizes: CacheSizes
     tokens: tuple[int, ...] = ()
     cache: Feed = field(default_factory=dict)
 
@@ -71,7 +90,7 @@ class Decoding:
             else known[spec.name].astype(spec.dtype, copy=False)
             for spec in callee.session.inputs
         }
-        wanted = {_present(x.name) for x in self.cached.session.inputs if is_cache(x.name)}
+        wanted = {present_of(x.name) for x in self.cached.session.inputs if is_cache(x.name)}
         # Cross-attention's cache is made once. A merged decoder gives stand-ins for it afterwards.
         names = [
             x for x in callee.outputs if x in wanted and not (self.tokens and ".encoder." in x)
@@ -83,7 +102,7 @@ class Decoding:
 
     def _past(self, spec: TensorSpec) -> Array:
         if self.tokens:
-            return self.cache[_present(spec.name)]
-        dims = with_head_size(spec, self.head_size).shape or ()
+            return self.cache[present_of(spec.name)]
+        dims = self.sizes.applied(spec).shape or ()
         shape = [dim if isinstance(dim, int) else int(axis == 0) for axis, dim in enumerate(dims)]
         return np.zeros(shape, spec.dtype)

@@ -19,6 +19,7 @@ from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
 
 Opener: TypeAlias = Callable[[ir.Model | Path], Session]
+Calls: TypeAlias = Mapping[str, Sequence[Feed]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,18 @@ class Driver(ABC):
     def calls(self, model: ir.Model, samples: Sequence[Feed]) -> Sequence[Feed]:
         """The feeds that the float model gets on these samples. None for a job of many shapes."""
         return ()
+
+    @abstractmethod
+    def parts(self, model: ir.Model | Path) -> Mapping[str, ir.Model | Path]:
+        """The files that it runs, by stem."""
+
+    @abstractmethod
+    def first_calls(self, model: ir.Model, samples: Sequence[Feed]) -> list[Calls]:
+        """For each sample: what each file is fed in its first call, and in one that follows."""
+
+    def open(self, part: ir.Model | Path, optimize: Optimize) -> Callable[[Feed], Feed]:
+        """A function that makes one call to one of `parts`."""
+        return Session(part, self.machine, optimize).run
 
     def length(self, sample: Feed) -> int:
         """How many of the tapping pass's feeds the sample makes."""
@@ -112,9 +125,16 @@ class OneSession(Driver):
     def answer(self, session: Session, sample: Feed) -> Feed: ...
 
     def answerer(self, model: ir.Model | Path, open_session: Opener) -> Callable[[Feed], Feed]:
+        return partial(self.answer, open_session(self.parts(model)[""]))
+
+    def parts(self, model: ir.Model | Path) -> Mapping[str, ir.Model | Path]:
         if isinstance(model, Path) and model.is_dir():  # A folder that was just written.
             (model,) = model.rglob("*.onnx")
-        return partial(self.answer, open_session(model))
+        return {"": model}
+
+    def first_calls(self, model: ir.Model, samples: Sequence[Feed]) -> list[Calls]:
+        # A stream's last call has a real state.
+        return [{"": [self.calls(model, [sample])[-1]]} for sample in samples]
 
     def tapping(
         self,

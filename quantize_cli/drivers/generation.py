@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.drivers.decoder import Decoding
+from quantize_cli.drivers.decoder import CacheSizes, Decoding
 from quantize_cli.drivers.greedy import Greedy
 from quantize_cli.drivers.many_calls import Callees, ManyCalls
 from quantize_cli.graph.edit import computed_from
@@ -36,7 +36,7 @@ _LEAST_ANSWER = 32
 class Generation(ManyCalls):
     greedy: Greedy
     decode: Callable[[Sequence[int]], str]
-    head_size: int | None = None
+    cache_sizes: CacheSizes = field(default_factory=CacheSizes)
     judges_words: bool = True
     brief: bool = False
     scripts: dict[tuple[str, int], tuple[int, ...]] = field(default_factory=dict)
@@ -109,7 +109,7 @@ class Generation(ManyCalls):
             mask = sample.get("attention_mask", np.ones(states.shape[:2]))
             encoded = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
         first = next(x for stem, x in callees.items() if stem not in (ENCODER, _CACHED))
-        return Decoding(first, callees.get(_CACHED, first), encoded, self.head_size)
+        return Decoding(first, callees.get(_CACHED, first), encoded, self.cache_sizes)
 
     def _prompted(self, callees: Callees, sample: Feed) -> tuple[Decoding, list[Array]]:
         state, rows = self._start(callees, sample), []

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.drivers.driver import Driver, Opener
+from quantize_cli.drivers.driver import Calls, Driver, Opener
 from quantize_cli.drivers.tapping import Outcome, Pass
 from quantize_cli.graph.draws import with_fixed_draws
 from quantize_cli.graph.edit import name_of
@@ -33,8 +33,12 @@ class Callee:
     outputs: Sequence[str]
     taps: Mapping[str, str] = field(default_factory=dict)
     seen: defaultdict[str, list[Array]] = field(default_factory=lambda: defaultdict(list))
+    fed: list[Feed] | None = None
+    """If it is a list, it gets the first two feeds."""
 
     def run(self, feed: Feed, names: Sequence[str] | None = None) -> Feed:
+        if self.fed is not None and len(self.fed) < 2:
+            self.fed.append({name: np.array(values) for name, values in feed.items()})
         names = self.outputs if names is None else names
         found = self.session.run(feed, list(dict.fromkeys([*names, *self.taps.values()])))
         for name, output in self.taps.items():
@@ -65,8 +69,18 @@ class ManyCalls(Driver):
         return partial(self.answer, self.callees(model, open_session))
 
     def callees(self, model: ir.Model | Path, open_session: Opener) -> Callees:
-        sessions = {stem: open_session(part) for stem, part in self._parts(model).items()}
+        sessions = {stem: open_session(part) for stem, part in self.parts(model).items()}
         return {stem: Callee(x, x.output_names) for stem, x in sessions.items()}
+
+    def first_calls(self, model: ir.Model, samples: Sequence[Feed]) -> list[Calls]:
+        shared = self.callees(model, partial(Session, machine=self.machine, optimize="fused"))
+
+        def calls(sample: Feed) -> Calls:
+            callees = {stem: replace(x, fed=[]) for stem, x in shared.items()}
+            self.briefly().answer(callees, sample)
+            return {stem: x.fed or [] for stem, x in callees.items()}
+
+        return list(map(calls, samples))
 
     def tapping(
         self,
@@ -91,7 +105,7 @@ class ManyCalls(Driver):
             callees[stem] = Callee(self.opener(optimize)(tapped), outputs, taps)
         return callees
 
-    def _parts(self, model: ir.Model | Path) -> Mapping[str, ir.Model | Path]:
+    def parts(self, model: ir.Model | Path) -> Mapping[str, ir.Model | Path]:
         if not isinstance(model, Path):
             return self._stems(parts_of(model))
         return {n: model / file if model.is_dir() else model for n, file in self.files.items()}

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 
 from quantize_cli.data.sample import Samples
 from quantize_cli.folder.manifest import written_files
+from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.load import Source
 from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.resolve import default_form
@@ -22,7 +23,8 @@ from quantize_cli.support.files import reading
 from quantize_cli.version import __version__
 
 _VERSION_KEY = "quantize.version"
-SOURCE_KEY = "quantize.source_sha256"
+_SOURCE_KEY = "quantize.source_sha256"
+_MODELS_KEY = "quantize.models_sha256"
 CHOICES_KEY = "quantize.choices_sha256"
 
 # Any other option is recorded, so a new one is safe by default. The gates on accuracy are
@@ -35,6 +37,13 @@ def is_own_output(path: Path) -> bool:
     if not path.is_file():
         return written_files(path) is not None
     return _VERSION_KEY in record_in(path)
+
+
+def is_made_from(source: Source, file: Path) -> bool:
+    """Whether it is a result of this float model, whatever else in its folder has changed."""
+    record = record_in(file)
+    is_same = isinstance(source, FolderSource) and record.get(_MODELS_KEY) == source.models_sha256
+    return is_same or record.get(_SOURCE_KEY) == source.sha256
 
 
 def record_in(file: Path) -> dict[str, str]:
@@ -55,9 +64,9 @@ def record_of(options: Options, source: Source, samples: Samples, provider: str)
     return {
         _VERSION_KEY: __version__,
         "quantize.options": json.dumps(recorded, sort_keys=True, separators=(",", ":")),
-        SOURCE_KEY: source.sha256,
+        _SOURCE_KEY: source.sha256,
         "quantize.data_sha256": data,
-    }
+    } | ({_MODELS_KEY: source.models_sha256} if isinstance(source, FolderSource) else {})
 
 
 def _effective_options(options: Options) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from quantize_cli.errors import InputError
@@ -52,6 +52,16 @@ def float_files(folder: Path, found: Sequence[Path]) -> dict[str, Path]:
         raise no_known_loop(folder, found, "none of its files is named as a float model")
     counts = Counter(path.stem for path in plain)
     return {x.stem if counts[x.stem] == 1 else x.with_suffix("").as_posix(): x for x in plain}
+
+
+def is_other_form(file: Path, models: Collection[Path]) -> bool:
+    """Whether it is one of these models again: quantized, optimized, or in another layout."""
+    if file.suffix.lower() not in (".onnx", ".ort"):
+        return False
+    own = {*(model.stem for model in models), *(stem for stems in _FILE_SETS for stem in stems)}
+    plain = _VARIANT.split(file.stem)[0].partition(".")[0]
+    places = {*map(Path, _PLACES), *(model.parent for model in models)}
+    return file.parent in places and (plain in own or file.stem in own)
 
 
 def no_known_loop(folder: Path, found: Sequence[Path], cause: str) -> InputError:

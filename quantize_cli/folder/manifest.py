@@ -1,7 +1,7 @@
-"""The list of files that marks a folder as one that this tool wrote, and may replace."""
+"""The list of the files that this tool wrote into a folder, each with its checksum."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 from quantize_cli.errors import InputError
@@ -10,19 +10,27 @@ from quantize_cli.support.files import read_config
 MANIFEST = "quantize_manifest.json"
 _FORMAT = "quantize folder"
 
+Checksums = Mapping[Path, str | None]
+"""None for a file that version 1 listed, since it kept no checksums."""
 
-def write_manifest(folder: Path, files: Iterable[Path]) -> None:
-    content = {"format": _FORMAT, "version": 1, "files": sorted(x.as_posix() for x in files)}
+
+def write_manifest(folder: Path, files: Checksums) -> None:
+    named = dict(sorted((path.as_posix(), checksum) for path, checksum in files.items()))
+    content = {"format": _FORMAT, "version": 2, "files": list(named), "sha256": named}
     (folder / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", "ascii")
 
 
-def written_files(folder: Path) -> frozenset[Path] | None:
+def written_files(folder: Path) -> Checksums | None:
     """None for a folder that this tool did not write."""
     try:
         content = read_config(folder / MANIFEST)
     except InputError:
         return None
-    files = content.get("files")
-    if content.get("format") != _FORMAT or not isinstance(files, list):
+    files, checksums = content.get("files"), content.get("sha256", {})
+    if content.get("format") != _FORMAT or not (
+        isinstance(files, list) and isinstance(checksums, dict)
+    ):
         return None
-    return frozenset(Path(str(name)) for name in (*files, MANIFEST))
+    paths = {Path(name): checksums.get(name) for name in map(str, files)}
+    # A folder may be a stranger's, and its list must not lead out of it.
+    return {path: x for path, x in paths.items() if not path.anchor and ".." not in path.parts}

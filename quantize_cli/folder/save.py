@@ -1,48 +1,133 @@
-"""Writes the output folder: first out of sight, to be tried, and then into place as a whole."""
+"""Writes the output folder: first out of sight, to be tried, and then into place."""
 
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+import stat
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
 from quantize_cli.errors import InputError
-from quantize_cli.folder.manifest import write_manifest, written_files
+from quantize_cli.folder.loader_configs import REWRITTEN, describe
+from quantize_cli.folder.manifest import written_files
 from quantize_cli.folder.source import FolderSource, Part
+from quantize_cli.folder.update import Earlier, Update
 from quantize_cli.graph.parts import parts_of
-from quantize_cli.graph.save import write_checked
+from quantize_cli.graph.save import DataFiles, write_checked
 from quantize_cli.support import atomic
+from quantize_cli.support.files import hash_file
 from quantize_cli.support.scratch import ScratchFile
+
+Placing = Callable[[Path], Path]
+"""From a file of the source folder to the path of its result in the output."""
 
 
 @dataclass(frozen=True)
 class StagedFolder:
+    """The models alone, in the source's layout, which is the one that the driver runs."""
+
     path: Path
     sizes: dict[str, int]
     """Of each part, external data included."""
-    _output: Path | None
+    commit: Callable[[], None]
+    """Adds them to the draft of the output."""
 
     @property
     def size(self) -> int:
         return sum(self.sizes.values())
 
-    def commit(self) -> None:
-        if self._output is None:
-            return
-        output, earlier = self._output, self.path.with_name("earlier")
-        _refuse_foreign(output)  # Again, since the run may have been long.
-        with atomic.explaining(output):
-            try:
-                if output.exists():
-                    _keep_users_files(output, self.path)
-                    output.rename(earlier)
-                self.path.rename(output)
-            finally:
-                if earlier.exists() and not output.exists():
-                    earlier.rename(output)
+
+@dataclass(frozen=True)
+class OutputFolder:
+    source: FolderSource
+    draft: Path
+    output: Path
+    is_current: Callable[[Path], bool]
+    for_web: bool
+
+    def refuse_losses(self, placings: Collection[Placing]) -> None:
+        """Before any work, as far as it is known what will be written."""
+        update = Update(Earlier.at(self.output, self.is_current))
+        for part in self.source.parts.values():
+            for place in placings:
+                update.write(place(part.file), None)
+        for file in self.source.companions if self.output.exists() else ():
+            if file not in REWRITTEN:
+                update.write(file, hash_file(self.source.path / file))
+        update.clear()
+
+    @contextlib.contextmanager
+    def staged(self, model: ir.Model, place: Placing) -> Iterator[StagedFolder]:
+        folder, moves, sizes = self.draft.with_name("models"), dict[Path, Path](), {}
+        try:
+            with atomic.explaining(self.output):
+                for (stem, part), one in zip(
+                    self.source.parts.items(), parts_of(model).values(), strict=True
+                ):
+                    path, target = folder / part.file, self.draft / place(part.file)
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    data = write_checked(one, path, self._data_files(part, target.name))
+                    moves |= {path: target, **{x: target.with_name(x.name) for x in data}}
+                    sizes[stem] = sum(file.stat().st_size for file in (path, *data))
+            yield StagedFolder(folder, sizes, lambda: self._add(moves))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def commit(self) -> list[str]:
+        """Returns notes on what became of earlier files."""
+        _refuse_foreign(self.output)  # Again, since the run may have been long.
+        earlier = Earlier.at(self.output, self.is_current)
+        with atomic.explaining(self.output):
+            self._copy_companions()
+            files = [x.relative_to(self.draft) for x in self.draft.rglob("*") if x.is_file()]
+            models = {x: self.output / x for x in earlier.staying()}
+            models |= {x: self.draft / x for x in files if x.suffix == ".onnx"}
+            describe(self.draft, self.source, models, self.for_web)
+            update = Update(earlier)
+            for file in files:
+                update.write(file, hash_file(self.draft / file))
+            update.clear()
+            return update.apply(self.draft)
+
+    def _data_files(self, part: Part, name: str) -> DataFiles:
+        """A lone data file keeps its name, by which loaders and download scripts ask for it."""
+        parts = self.source.parts.values()
+        readers = Counter(Path(file).name for one in parts for file in one.data_files)
+        own = [Path(file).name for file in part.data_files]
+        if not self.for_web and len(own) == 1 and readers[own[0]] == 1:
+            return DataFiles(own[0], always=True)
+        return DataFiles(f"{name}_data", in_chunks=True)
+
+    def _add(self, moves: dict[Path, Path]) -> None:
+        with atomic.explaining(self.output):
+            for path, target in moves.items():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.rename(target)
+
+    def _copy_companions(self) -> None:
+        for file in self.source.companions:
+            path, copy = self.source.path / file, self.draft / file
+            if not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("rb") as old, atomic.durable(copy) as new:
+                    shutil.copyfileobj(old, new)
+                with contextlib.suppress(OSError):  # not every file system has permissions
+                    copy.chmod(path.stat().st_mode & 0o777 | stat.S_IWUSR)
+
+
+@contextlib.contextmanager
+def output_folder(
+    source: FolderSource, output: Path | None, is_current: Callable[[Path], bool], for_web: bool
+) -> Iterator[OutputFolder]:
+    """Unless it is committed, nothing outlasts the block."""
+    destination = Path(os.path.realpath(output or ScratchFile(".onnx").path))
+    with atomic.staging_folder(destination) as hidden:
+        (hidden / "folder").mkdir()
+        yield OutputFolder(source, hidden / "folder", destination, is_current, for_web)
 
 
 def check_output_folder(output: Path, source: Path) -> None:
@@ -65,58 +150,13 @@ def check_output_folder(output: Path, source: Path) -> None:
         pass
 
 
-@contextlib.contextmanager
-def staged_folder(
-    model: ir.Model, source: FolderSource, output: Path | None
-) -> Iterator[StagedFolder]:
-    """Write and check every file. Unless it is committed, nothing outlasts the block."""
-    output = output and Path(os.path.realpath(output))
-    destination = output or ScratchFile(".onnx").path
-    with atomic.staging_folder(destination) as hidden:
-        folder = hidden / "folder"
-        with atomic.explaining(destination):
-            models = zip(source.parts.items(), parts_of(model).values(), strict=True)
-            sizes = {stem: _write_part(x, part, folder) for (stem, part), x in models}
-            copy_companions(source, folder)
-            write_manifest(folder, list(files_in(folder)))
-        yield StagedFolder(folder, sizes, output)
-
-
-def copy_companions(source: FolderSource, folder: Path) -> None:
-    for file in source.companions:
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        with (source.path / file).open("rb") as old, atomic.durable(folder / file) as new:
-            shutil.copyfileobj(old, new)
-
-
-def _write_part(model: ir.Model, part: Part, folder: Path) -> int:
-    """A lone data file keeps its name, by which loaders and download scripts ask for it."""
-    path = folder / part.file
-    path.parent.mkdir(parents=True, exist_ok=True)
-    data_name = Path(part.data_files[0]).name if len(part.data_files) == 1 else None
-    data = write_checked(model, path, data_name)
-    return sum(file.stat().st_size for file in (path, data) if file)
-
-
 def _refuse_foreign(output: Path) -> None:
     with atomic.explaining(output):
         if output.exists() and not output.is_dir():
             raise InputError(f"{output}: is a file, but a folder's output is a folder.")
-        if output.exists() and os.listdir(output) and written_files(output) is None:
+        is_used = output.exists() and any(name[0] != "." for name in os.listdir(output))
+        if is_used and written_files(output) is None:
             raise InputError(
                 f"{output}: is a folder that quantize did not write, so it is not replaced. "
                 "Choose another with --output, or remove it."
             )
-
-
-def _keep_users_files(output: Path, fresh: Path) -> None:
-    """What was added to an earlier output, such as a report, goes into the new one."""
-    ours = written_files(output) or frozenset()
-    for file in files_in(output):
-        if file not in ours and not (fresh / file).exists():
-            (fresh / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(output / file, fresh / file, follow_symlinks=False)
-
-
-def files_in(folder: Path) -> Iterator[Path]:
-    return (x.relative_to(folder) for x in folder.rglob("*") if x.is_symlink() or not x.is_dir())

@@ -2,24 +2,16 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
+from quantize_cli.folder.companions import companions_of
 from quantize_cli.folder.layouts import float_files, known_files, listed, onnx_files
-from quantize_cli.folder.manifest import MANIFEST
-from quantize_cli.graph.external import hub_blobs
 from quantize_cli.graph.load import Source
 from quantize_cli.graph.parts import joined
-from quantize_cli.support.files import hash_file, list_files
-
-_ONNX = re.compile(r"\.(onnx|ort)([._]|$)", re.IGNORECASE)
-_OTHER_WEIGHTS = re.compile(
-    r"(openvino|coreml)/.*"
-    r"|[^/]*\.(safetensors|bin|pth?|ckpt|h5|msgpack|ot|gguf|tflite)(\.index\.json)?"
-)
-"""The same model for another framework. Weights in a subfolder are a module that loaders need."""
+from quantize_cli.support.files import hash_file
 
 
 @dataclass(frozen=True)
@@ -35,11 +27,19 @@ class FolderSource(Source):
     """Its size is that of the parts. Its hash covers the companions too."""
 
     path: Path
+    models_sha256: str
+    """Of the parts alone."""
     parts: Mapping[str, Part]
     companions: tuple[Path, ...]
     """The tokenizer, configs and other files that the output gets copies of."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    def without(self, samples: Collection[Path]) -> Self:
+        """With none of these files among its companions."""
+        private = set(map(os.path.realpath, samples))
+        kept = (x for x in self.companions if os.path.realpath(self.path / x) not in private)
+        return replace(self, companions=tuple(kept))
 
 
 def read_folder(
@@ -57,14 +57,17 @@ def read_folder(
     files = files or (float_files if every_file else known_files)(folder, found)
     sources = {stem: read(folder / file) for stem, file in files.items()}
     parts = {stem: Part(files[stem], x.size, x.data_files) for stem, x in sources.items()}
-    companions, strays = _companions(folder, parts.values(), unwanted)
+    data = {part.file.parent / name for part in parts.values() for name in part.data_files}
+    companions, strays = companions_of(folder, files.values(), data, unwanted)
     hashes = [
         *((files[stem].as_posix(), x.sha256) for stem, x in sources.items()),
         *((file.as_posix(), hash_file(folder / file)) for file in companions),
     ]
     note = f"From the folder: {listed(list(files.values()))}."
-    if others := [file for file in found if file not in files.values()]:
-        note += f" Passed over: {listed(others)}."
+    others = [file for file in found if file not in files.values()]
+    for verb, is_copied in ("Copied as they are", True), ("Passed over", False):
+        if some := [file for file in others if (file in companions) == is_copied]:
+            note += f" {verb}: {listed(some)}."
     warning = f"Not copied, as links that are broken or lead out of the folder: {listed(strays)}."
     return FolderSource(
         label=str(folder),
@@ -72,28 +75,9 @@ def read_folder(
         model=joined({stem: x.model for stem, x in sources.items()}),
         size=sum(x.size for x in sources.values()),
         sha256=hashlib.sha256(repr(hashes).encode()).hexdigest(),
+        models_sha256=hashlib.sha256(repr(hashes[: len(parts)]).encode()).hexdigest(),
         parts=parts,
         companions=tuple(companions),
         notes=(note,),
         warnings=(warning,) if strays else (),
     )
-
-
-def _companions(
-    folder: Path, parts: Collection[Part], unwanted: Collection[Path]
-) -> tuple[list[Path], list[Path]]:
-    """The files to copy, and the links that are not followed: a folder may be a stranger's."""
-    data = {part.file.parent / name for part in parts for name in part.data_files}
-    root = folder.resolve()
-    homes, skipped = [root, *hub_blobs(root)], [Path(os.path.realpath(x)) for x in unwanted]
-    copied: list[Path] = []
-    strays: list[Path] = []
-    for path in list_files(folder):
-        file, real = path.relative_to(folder), Path(os.path.realpath(path))
-        is_weights = _ONNX.search(file.name) or _OTHER_WEIGHTS.fullmatch(file.as_posix())
-        if is_weights or file in data or file.name == MANIFEST:
-            continue
-        if not any(real.is_relative_to(x) and not root.is_relative_to(x) for x in skipped):
-            is_own = real.is_file() and any(map(real.is_relative_to, homes))
-            (copied if is_own else strays).append(file)
-    return copied, strays

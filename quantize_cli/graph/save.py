@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -15,12 +16,27 @@ from quantize_cli.graph.maps import restore_map_types
 from quantize_cli.graph.optional_inputs import restore_defaults
 from quantize_cli.graph.splice import Piece, inline_pieces
 from quantize_cli.support import atomic
+from quantize_cli.support.ownership import BLANK
 from quantize_cli.support.scratch import ScratchFile
 
 INLINE_LIMIT = 2_000_000_000
 """Protobuf's limit is 2 GiB; a larger model keeps its weights in a file beside it."""
 _ALIGNMENT = 4096  # lets a runtime map each tensor instead of copying it
 _CHUNK_BYTES = 4 << 20
+
+
+_CHECKSUM_KEY = "quantize.checksum"
+_Stored = tuple[onnx.TensorProto, Path]
+
+
+class DataFiles(NamedTuple):
+    """Where the weights go if they are not inside the model."""
+
+    name: str | None = None
+    """By default, one that is made from their content."""
+    always: bool = False
+    in_chunks: bool = False
+    """As NAME, NAME_1 and so on, each small enough for a browser to hold."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +78,13 @@ def staged(model: ir.Model, output: Path | None) -> Iterator[Staged]:
     with atomic.staging_folder(destination) as folder:
         path = folder / "model.onnx"
         with atomic.explaining(destination):
-            data = write_checked(model, path)
+            data = next(iter(write_checked(model, path, DataFiles())), None)
         yield Staged(path, sum(file.stat().st_size for file in folder.iterdir()), data, output)
 
 
-def write_checked(model: ir.Model, path: Path, data_name: str | None = None) -> Path | None:
-    """Returns the external data file, if one was needed or `data_name` asks for one."""
-    data = _write(model, path, data_name)
+def write_checked(model: ir.Model, path: Path, files: DataFiles) -> list[Path]:
+    """Returns the files of external data."""
+    data = _write(model, path, files)
     _check(model, path)
     return data
 
@@ -79,10 +95,12 @@ def _lean_proto(model: ir.Model) -> onnx.ModelProto:
     for graph in protos.graphs(proto):
         del graph.value_info[:]
     restore_map_types(proto)
+    for entry in [x for x in proto.metadata_props if x.key == _CHECKSUM_KEY]:
+        proto.metadata_props.remove(entry)
     return proto
 
 
-def _write(model: ir.Model, path: Path, data_name: str | None) -> Path | None:
+def _write(model: ir.Model, path: Path, wanted: DataFiles) -> list[Path]:
     proto = _lean_proto(model)
     files = {
         str(held.location): Path(held.path)
@@ -96,19 +114,39 @@ def _write(model: ir.Model, path: Path, data_name: str | None) -> Path | None:
 
     stored = [(t, file_of(t)) for t in protos.tensors(proto) if protos.is_external(t)]
     size = proto.ByteSize() + sum(file.stat().st_size for _, file in stored)
-    if size < INLINE_LIMIT and data_name is None:
-        data, pieces = None, inline_pieces(proto, file_of)
+    data: list[Path] = []
+    if size < INLINE_LIMIT and not wanted.always:
+        pieces = inline_pieces(proto, file_of)
     else:
-        data = _write_data(stored, path.parent, data_name)
+        for index, chunk in enumerate(_grouped(stored) if wanted.in_chunks else [stored]):
+            name = f"{wanted.name}_{index}" if index else wanted.name
+            data.append(_write_data(chunk, path.parent, name))
         pieces = [proto.SerializeToString()]
+    # Protobuf adds a field that comes last to its list, so this is one more entry of the metadata.
+    seal = onnx.ModelProto(metadata_props=[{"key": _CHECKSUM_KEY, "value": BLANK}])
+    digest = hashlib.sha256()
     with atomic.durable(path) as stream:
-        stream.writelines(_chunks(*pieces))
+        for piece in _chunks(*pieces, seal.SerializeToString().removesuffix(BLANK.encode())):
+            stream.write(piece)
+            digest.update(piece)
+        stream.write(digest.hexdigest().encode())
     return data
 
 
-def _write_data(
-    stored: list[tuple[onnx.TensorProto, Path]], folder: Path, name: str | None
-) -> Path:
+def _grouped(stored: list[_Stored]) -> list[list[_Stored]]:
+    groups: list[list[_Stored]] = []
+    room = 0
+    for item in stored:
+        size = item[1].stat().st_size + _ALIGNMENT
+        if size > room:
+            groups.append([])
+            room = INLINE_LIMIT
+        groups[-1].append(item)
+        room -= size
+    return groups
+
+
+def _write_data(stored: list[_Stored], folder: Path, name: str | None) -> Path:
     draft, digest, offsets = folder / ".data", hashlib.sha256(), []
     with atomic.durable(draft) as stream:
         for _, file in stored:

@@ -32,6 +32,8 @@ class Target:
     """If a weight's last block cannot be partial: the sizes of block to fall back on."""
     own_operators: bool = False
     """Whether `--form ort` is the default."""
+    for_transformers_js: bool = False
+    """Its release 3.8 runs onnxruntime 1.21, whose MatMulNBits takes only 4 bits."""
     rounds_inputs_with_vnni: bool = False
     """Whether, with VNNI, its runtime quantizes the input of a weight-only dense layer unasked."""
     static_shapes: bool = False
@@ -76,6 +78,7 @@ _ROWS = (
         formats=("int8", "dynamic", "weights", "int4", "float16"),
         pair_safe=True,  # Under Node, the same file runs on the CPU's own kernels.
         own_operators=True,
+        for_transformers_js=True,
     ),
     Target(
         name="openvino",
@@ -158,9 +161,14 @@ class Format:
         """The precisions that the quality floor may raise a layer to."""
         if self.precision.floating:
             return "float16", "float"
-        own = (name for name, row in PRECISIONS.items() if row.needs_own_operators)
+        rows = (row for row in PRECISIONS.values() if row.needs_own_operators)
+        own = (row.name for row in rows if self.has_byte_blocks or not row.blocks)
         names = (*self.target.steps, *((*own, "float16") if self.own_operators else ()))
         return tuple(sorted(names, key=lambda name: PRECISIONS[name].rank))
+
+    @property
+    def has_byte_blocks(self) -> bool:
+        return self.own_operators and not self.target.for_transformers_js
 
     @property
     def eight_bits(self) -> str:

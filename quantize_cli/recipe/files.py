@@ -30,6 +30,10 @@ class Use(NamedTuple):
     """As a message would say it: "the model", "a report"."""
 
 
+class DefaultName(str):
+    """An output's path that the tool chose, so that a file which is there is not given up."""
+
+
 def default_output(model: Path, options: Options) -> Path:
     kind = options.weights if options.simulate_bits is None else f"sim{options.simulate_bits}"
     return beside(model, kind if os.path.isdir(model) else f"{kind}.onnx")

@@ -131,6 +131,12 @@ def for_loop(recipe: Recipe, is_causal: bool) -> Recipe:
     return replace(recipe, effort=recipe.effort.for_loop(is_causal), strategy=strategy)
 
 
+def for_variants(recipe: Recipe) -> Recipe:
+    """Whatever their target, they have the names that transformers.js loads."""
+    target = replace(recipe.format.target, for_transformers_js=True)
+    return replace(recipe, format=replace(recipe.format, target=target))
+
+
 def idle_options(recipe: Recipe) -> tuple[str, ...]:
     """A warning for each option that was set but that the others leave nothing to do."""
     options, precision = recipe.options, recipe.format.precision

@@ -30,6 +30,11 @@ VARIANTS: Mapping[str, Variant] = {
 read_variants = several(OneOf(VARIANTS), ", ")
 
 
+def place_of(file: Path, variant: str | None) -> Path:
+    """Where in a folder transformers.js looks for a model."""
+    return Path("onnx", (VARIANTS[variant].path_of(file) if variant else file).name)
+
+
 def variant_options(asked: object, given: Mapping[str, object]) -> dict[str, dict[str, object]]:
     """The options of each variant, in the order in which they are made."""
     names = read_value("variants", asked, read_variants)

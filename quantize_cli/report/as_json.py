@@ -8,6 +8,7 @@ from typing import Any
 
 from quantize_cli.report.layers import kernel_counts
 from quantize_cli.result import Result, Size, TaskScore, TensorReport
+from quantize_cli.support.ownership import BLANK, sealed
 from quantize_cli.version import __version__
 
 SCHEMA_VERSION = 1
@@ -20,11 +21,13 @@ _LEFT_OUT: dict[type, tuple[str, ...]] = {
 
 
 def render_json(results: Sequence[Result]) -> str:
-    return document(
+    text = document(
         "results",
         exit_code=max((result.exit_code for result in results), default=0),
         results=[plain(r) | {"kernels": plain(kernel_counts(r.layers))} for r in results],
+        checksum=BLANK,
     )
+    return sealed(text).decode()
 
 
 def document(kind: str, **content: Any) -> str:

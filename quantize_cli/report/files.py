@@ -9,7 +9,9 @@ from quantize_cli.report.markdown import render_markdown
 from quantize_cli.report.page import render_html
 from quantize_cli.result import Result
 from quantize_cli.support.atomic import check_writable, write_atomically
+from quantize_cli.support.ownership import BLANK, make_way, refuse_theirs, sealed, standing_of
 
+_OTHER_NAME = "Remove it, or give --report another name."
 _RENDERERS = {".json": render_json, ".md": render_markdown, ".html": render_html}
 
 
@@ -21,8 +23,14 @@ def check_report_path(path: Path) -> None:
             f"End the name with one of {', '.join(_RENDERERS)}."
         )
     check_writable(path)
+    refuse_theirs(path, standing_of(path), _OTHER_NAME)
 
 
 def write_report(path: Path, results: Sequence[Result]) -> None:
     check_report_path(path)
-    write_atomically(path, f"{_RENDERERS[path.suffix.lower()](results)}\n".encode())
+    text = _RENDERERS[path.suffix.lower()](results)
+    # JSON has no comments, and holds its checksum under a key.
+    is_json = path.suffix.lower() == ".json"
+    content = f"{text}\n".encode() if is_json else sealed(f"{text}\n\n<!-- checksum: {BLANK} -->\n")
+    make_way(path, _OTHER_NAME)
+    write_atomically(path, content)

@@ -111,8 +111,7 @@ def proposed(
 
 def unsafe_tensors(model: ir.Model, samples: Samples, driver: Driver) -> frozenset[str]:
     """With no real samples, made-up ones still show what the weights alone make too large."""
-    some = samples.calibration or samples.check
-    return unsafe_in_float16(model, driver.tapping(model, some, "looking for overflow"))
+    return unsafe_in_float16(model, samples.calibration or samples.check, driver)
 
 
 def _model_key(draft: Draft, source_sha256: str, pruning: PruneOptions) -> str:

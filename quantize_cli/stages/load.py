@@ -14,14 +14,13 @@ from quantize_cli.data.companions import setup_from
 from quantize_cli.data.fresh_states import fresh_states, in_sequences
 from quantize_cli.data.load import Pools, context_for, divided, open_pools
 from quantize_cli.data.sample import Context, DataSource, Samples, UnfedInputs
-from quantize_cli.drivers.decoder import with_head_size
+from quantize_cli.drivers.decoder import is_cache
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.drivers.generation import Generation
 from quantize_cli.drivers.single_call import SingleCall
 from quantize_cli.drivers.state import State, evident_states, named_states
 from quantize_cli.drivers.stream import Streaming
 from quantize_cli.errors import InputError
-from quantize_cli.folder.layouts import GENAI_CONFIG
 from quantize_cli.folder.source import FolderSource, read_folder
 from quantize_cli.graph.edit import input_specs, spec_of
 from quantize_cli.graph.load import Source, read_model
@@ -31,8 +30,8 @@ from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.runtime.session import Machine
 from quantize_cli.runtime.versions import check_versions
 from quantize_cli.stages.loops import (
+    cache_sizes_of,
     generation_driver,
-    head_size_of,
     loop_of,
     sample_inputs,
     user_driver,
@@ -143,9 +142,9 @@ def _of_one_file(
     context: Context,
 ) -> Workload:
     model, asked, outputs = source.model, recipe.task, context.outputs
-    if context.beside_model(GENAI_CONFIG):
-        size = head_size_of(context)
-        context = replace(context, inputs=tuple(with_head_size(x, size) for x in context.inputs))
+    if any(is_cache(spec.name) for spec in context.inputs):
+        sizes = cache_sizes_of(source, context)
+        context = replace(context, inputs=tuple(map(sizes.applied, context.inputs)))
     setup = replace(
         setup_from(context, asked, dict(model.metadata_props)),
         independent=independent_outputs(model),

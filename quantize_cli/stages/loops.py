@@ -9,7 +9,7 @@ import numpy as np
 from quantize_cli.data.formats.user_code import line_in, load_function, running
 from quantize_cli.data.preprocess.tokenizer import Tokenizer
 from quantize_cli.data.sample import Context, is_embedder
-from quantize_cli.drivers.decoder import is_cache, unknown_inputs
+from quantize_cli.drivers.decoder import CacheSizes, cache_windows, is_cache, unknown_inputs
 from quantize_cli.drivers.generation import ENCODER, Generation
 from quantize_cli.drivers.greedy import greedy_from
 from quantize_cli.drivers.user_function import SAMPLE, UserFunction
@@ -77,7 +77,7 @@ def generation_driver(source: Source, context: Context, machine: Machine) -> Gen
         files=_files(source),
         greedy=greedy,
         decode=_detokenizer(context),
-        head_size=head_size_of(context),
+        cache_sizes=cache_sizes_of(source, context),
     )
 
 
@@ -97,13 +97,14 @@ def user_driver(
     return UserFunction(machine, files=_files(source), function=guarded, label=label)
 
 
-def head_size_of(context: Context) -> int | None:
+def cache_sizes_of(source: Source, context: Context) -> CacheSizes:
     config = _model_settings(context)
     sizes = [config.get(key) for key in ("head_size", "head_dim")]
     width, heads = config.get("hidden_size"), config.get("num_attention_heads")
     if isinstance(width, int) and isinstance(heads, int) and heads:
         sizes.append(width // heads)
-    return next((size for size in sizes if isinstance(size, int)), None)
+    head = next((size for size in sizes if isinstance(size, int)), None)
+    return CacheSizes(head, cache_windows(source.model))
 
 
 def _model_settings(context: Context) -> dict[str, Any]:

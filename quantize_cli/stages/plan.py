@@ -4,7 +4,9 @@ from quantize_cli.plan.choose import first_choices
 from quantize_cli.plan.draft import Draft
 from quantize_cli.plan.layers import find_layers
 from quantize_cli.plan.overrides import read_overrides
+from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.scope import excluded_nodes
+from quantize_cli.plan.spectra import spectral_nodes
 from quantize_cli.plan.targets import Format
 from quantize_cli.plan.types import Choice
 from quantize_cli.recipe.options import Scope
@@ -16,7 +18,13 @@ def planned(baseline: Baseline, scope: Scope, fmt: Format, retry: bool = False) 
     model, layers = baseline.model, find_layers(baseline.model)
     overrides = read_overrides(scope.overrides)
     reasons = excluded_nodes(model, layers, scope.include, scope.exclude, scope.exclude_op)
+    spectral = spectral_nodes(model, layers)
+    if PRECISIONS[most_exact := fmt.target.steps[-1]].is_float:
+        reasons, spectral = spectral | reasons, {}
     choices = first_choices(model, layers, fmt, reasons)
+    choices |= {
+        n: Choice(most_exact, x) for n, x in spectral.items() if n in layers.keys() - reasons
+    }
     excluded = frozenset(reasons).union(name for name in overrides.precision if name not in layers)
     precautions = {name: x for name, x in choices.items() if x.precaution and retry}
     choices |= dict.fromkeys(precautions, Choice(fmt.precision.name))

@@ -22,6 +22,8 @@ from quantize_cli.search.describe import layer_reports, refinement_counts, tenso
 from quantize_cli.stages.prepare import Baseline
 from quantize_cli.support.progress import log
 from quantize_cli.verify.check import Check
+from quantize_cli.verify.idle_inputs import Doubt
+from quantize_cli.verify.other_inputs import check_other_inputs
 
 
 def verified(
@@ -30,7 +32,7 @@ def verified(
     proposal: Proposal,
     candidate: Candidate,
     file: Staged | StagedFolder,
-) -> Result:
+) -> tuple[Result, list[Doubt]]:
     fmt, machine, pruned = check.format, check.driver.machine, baseline.pruned
     _obey_rules(candidate.model, fmt)
     _ = check.judge  # First, since a generation loop follows the model that answers first.
@@ -51,12 +53,13 @@ def verified(
             f"the quantized model does not run, so it was not written: {error} "
             "This is a fault in quantize; --exclude on the node named may avoid it."
         ) from error
+    doubts = check_other_inputs(check, model)
     log.debug("reading the kernels")
     native = fmt.target.provider is None and machine.provider == CPU
     kernels = kernels_of(candidate.model, machine) if native else {}
     own = tuple(layer_reports(proposal, candidate, kernels))
     trained = trained_layers(baseline.model, kernels) if baseline.keeps_trained_scales else ()
-    return replace(
+    result = replace(
         result,
         layers=(*own, *trained),
         parts=part_reports(check.source, file.sizes if isinstance(file, StagedFolder) else {}),
@@ -71,6 +74,7 @@ def verified(
             *result.warnings,
         ),
     )
+    return result, doubts
 
 
 def _form_notes(proposal: Proposal, candidate: Candidate) -> Iterator[str]:

@@ -68,7 +68,13 @@ def durable(path: Path) -> Iterator[BinaryIO]:
 
 def publish(draft: Path, path: Path) -> None:
     """Move a finished file into place. A file that it replaces passes on its permissions."""
+    keep_permissions(path, draft)
+    draft.replace(path)
+
+
+def keep_permissions(path: Path, draft: Path) -> None:
     if path.is_file() and not path.is_symlink():
         with contextlib.suppress(OSError):  # not every file system has permissions
             shutil.copymode(path, draft)
-    draft.replace(path)
+        with contextlib.suppress(OSError, AttributeError):  # nor may everyone give every group
+            os.chown(draft, -1, path.stat().st_gid)

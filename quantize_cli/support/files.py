@@ -16,6 +16,8 @@ from typing import Any
 from quantize_cli.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs"
+DEFAULT_FOLDER = "calibration_data"
+"""Where samples are looked for unasked."""
 MAX_DEPTH = 32
 MAX_FILES = 2_000_000
 MAX_SAMPLE_BYTES = 2 << 30

@@ -210,8 +210,13 @@ class Check:
 
 def typical(feeds: Sequence[Feed]) -> Feed:
     """The middle one by size, of the first few."""
-    some = [feeds[index] for index in range(min(len(feeds), 9))]
-    return sorted(some, key=lambda feed: sum(map(np.size, feed.values())))[len(some) // 2]
+    some = by_size(feeds)
+    return some[len(some) // 2]
+
+
+def by_size(feeds: Sequence[Feed]) -> list[Feed]:
+    """The first few."""
+    return sorted(feeds[:9], key=lambda feed: sum(map(np.size, feed.values())))
 
 
 def data_summary(samples: Samples) -> DataSummary:

@@ -35,7 +35,7 @@ def idle_input_doubts(samples: Samples, outputs: Sequence[TensorSpec]) -> list[D
         and (x.size != 1 or is_named_as_state(name, outputs))
         and "mask" not in name.lower()
         # A prompt makes the same keys and values that a cache would hold.
-        and not (is_cache(name) and not x.size and "input_ids" in first)
+        and not (is_cache(name) and "input_ids" in first)
         # Any other constant is a setting, unless it is named or shaped like something carried.
         and (not x.any() or (len(every) > 1 and name in carried))
     }

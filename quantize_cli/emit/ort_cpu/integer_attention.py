@@ -1,8 +1,8 @@
 """The scores of a long attention from an integer product, one head at a time.
 
 One head's scores stay in the cache between the two products. Queries and keys are few beside the
-scores, so their ranges are found in each run, and never across a batch or its padding. The second product stays in float: in 8 bits, most
-of a long row's probabilities would round to zero.
+scores, so their ranges are found in each run, and never across a batch or its padding. The second
+product stays in float: in 8 bits, most of a long row's probabilities would round to zero.
 """
 
 import functools

@@ -1,0 +1,51 @@
+"""Finds the tensors that grow with the length of the input, such as a sum over time."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize_cli.drivers import variations
+from quantize_cli.drivers.driver import Driver
+from quantize_cli.drivers.tapping import Pass
+from quantize_cli.graph.edit import input_specs
+from quantize_cli.numerics.tensors import Feed
+from quantize_cli.runtime.session import RunError
+
+_GROWTH = 1.3
+"""At each doubling of a repeated input. A sum gains 2, its root 1.41, and other tensors nothing."""
+_SHORTEST = 8
+
+
+def growing(model: ir.Model, peaks: Sequence[str], sample: Feed, driver: Driver) -> Iterator[str]:
+    """Those of `peaks`, which are tensors of one value each, that grow along some free axis."""
+    (calls,) = driver.first_calls(model, [sample])
+    for stem, part in driver.parts(model).items():
+        assert isinstance(part, ir.Model)
+        specs = {spec.name: spec for spec in input_specs(part)}
+        for feed in calls[stem][:1]:
+            for axes in variations.lengths_of(feed, specs):
+                yield from _along(part, peaks, feed, axes, driver)
+
+
+def _along(
+    model: ir.Model, peaks: Sequence[str], feed: Feed, axes: Mapping[str, int], driver: Driver
+) -> list[str]:
+    name, axis = next(iter(axes.items()))
+    own = feed[name].shape[axis]
+    # A model may refuse a quarter of the sample, or four times all of it.
+    for length in [own // 4] * (own // 4 >= _SHORTEST) + [own]:
+        start = variations.resized(feed, axes, length)
+        feeds = [variations.resized(start, axes, length * times) for times in (1, 2, 4)]
+        with contextlib.suppress(RunError):
+            run = Pass(feeds, driver.machine, "trying longer inputs")
+            seen = list(run.taps(model, peaks, lambda index, feed, taps: taps))
+            return [peak for peak in (seen[0] if seen else ()) if _grows(peak, seen)]
+    return []
+
+
+def _grows(peak: str, seen: Sequence[Feed]) -> bool:
+    sizes = [float(np.max(taps[peak], initial=0)) for taps in seen]
+    return all(later > _GROWTH * earlier > 0 for earlier, later in itertools.pairwise(sizes))

@@ -1,0 +1,84 @@
+"""Makes the configs of an output folder describe the files that are really in it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantize_cli.drivers.decoder import is_cache
+from quantize_cli.folder.layouts import GENAI_CONFIG
+from quantize_cli.folder.source import FolderSource
+from quantize_cli.graph.edit import input_specs
+from quantize_cli.graph.load import external_files
+from quantize_cli.recipe.variants import VARIANTS
+from quantize_cli.support.files import read_config, reading
+
+_CONFIG, _TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
+REWRITTEN = tuple(map(Path, (_CONFIG, _TOKENIZER_CONFIG, GENAI_CONFIG)))
+
+_SECTION = "transformers.js_config"
+_ABOUT_FILES = ("use_external_data_format", "kv_cache_dtype")
+_SUFFIXES = {"fp32": "", **{name: row.suffix for name, row in VARIANTS.items()}}
+
+
+def describe(draft: Path, source: FolderSource, models: Mapping[Path, Path], for_web: bool) -> None:
+    """`models` are the ONNX files of the finished folder, and where each can be read now."""
+    stems, names = [part.file.stem for part in source.parts.values()], {x.name: x for x in models}
+    dtypes = [n for n, end in _SUFFIXES.items() if all(f"{x}{end}.onnx" in names for x in stems)]
+    old = {x: read_config(draft / x) for x in REWRITTEN if (draft / x).is_file()}
+    new = {path.name: json.loads(json.dumps(config)) for path, config in old.items()}
+    # In a browser, the loader asks for the variant q8 unless it is told otherwise.
+    had_q8 = any(
+        (source.path / VARIANTS["q8"].path_of(x.file)).exists() for x in source.parts.values()
+    )
+    if _CONFIG in new and dtypes and (for_web or had_q8 or _SECTION in new[_CONFIG]):
+        section = new[_CONFIG].get(_SECTION)
+        section = _about_these(section if isinstance(section, dict) else {}, dtypes)
+        new[_CONFIG][_SECTION] = {"dtype": dtypes[0]} | section | _facts(source, models)
+    if for_web and _TOKENIZER_CONFIG in new and (template := _template(draft)):
+        new[_TOKENIZER_CONFIG]["chat_template"] = template
+    if GENAI_CONFIG in new and dtypes and len(stems) == 1:
+        decoder = new[GENAI_CONFIG].get("model", {}).get("decoder", {})
+        if Path(decoder.get("filename", "")) not in models:
+            decoder["filename"] = names[f"{stems[0]}{_SUFFIXES[dtypes[0]]}.onnx"].as_posix()
+    for path, config in old.items():
+        if new[path.name] != config:
+            (draft / path).write_text(json.dumps(new[path.name], indent=2) + "\n", "ascii")
+
+
+def _about_these(section: Mapping[str, Any], dtypes: list[str]) -> dict[str, Any]:
+    """Without what is about the source's files. Each device may have settings of its own."""
+    kept = {key: value for key, value in section.items() if key not in _ABOUT_FILES}
+    if kept.get("dtype") not in dtypes:
+        kept.pop("dtype", None)
+    if isinstance(devices := kept.get("device_config"), dict):
+        own = {name: x for name, x in devices.items() if isinstance(x, dict)}
+        kept["device_config"] = {name: _about_these(x, dtypes) for name, x in own.items()}
+    return kept
+
+
+def _facts(source: FolderSource, models: Mapping[Path, Path]) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    counts = {
+        model.name: len(
+            {x.name for x in external_files(path) if x.name.startswith(f"{model.name}_data")}
+        )
+        for model, path in sorted(models.items())
+    }
+    if any(counts.values()):
+        facts["use_external_data_format"] = {name: n for name, n in counts.items() if n}
+    caches = (x for x in input_specs(source.model) if is_cache(x.name.rpartition("/")[2]))
+    if any(spec.dtype == np.float16 for spec in caches):  # Every format keeps the source's inputs.
+        facts["kv_cache_dtype"] = "float16"
+    return facts
+
+
+def _template(draft: Path) -> Any:
+    """From a file of its own, which the chat pipeline of transformers.js does not read."""
+    if (path := draft / "chat_template.jinja").is_file():
+        with reading(path, "a chat template", ValueError):
+            return path.read_text("utf-8")
+    path = draft / "chat_template.json"
+    return read_config(path).get("chat_template") if path.is_file() else None

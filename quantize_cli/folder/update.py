@@ -1,0 +1,126 @@
+"""Puts new files into an earlier output, and touches nothing there that is the user's."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from quantize_cli.folder.layouts import listed
+from quantize_cli.folder.manifest import MANIFEST, Checksums, write_manifest, written_files
+from quantize_cli.graph.load import external_files
+from quantize_cli.support import atomic
+from quantize_cli.support.files import hash_file
+from quantize_cli.support.ownership import (
+    Standing,
+    backup_note,
+    backup_of,
+    refuse_theirs,
+    standing_of,
+)
+
+_WEIGHTS = re.compile(r"\.onnx$|[._]data(_\d+)?$")
+_REMEDY = "Move it away, or choose another folder with --output."
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What is in the output folder now."""
+
+    folder: Path
+    files: Checksums
+    is_current: Callable[[Path], bool]
+    """Whether a model was made from the float model of this run."""
+
+    @classmethod
+    def at(cls, folder: Path, is_current: Callable[[Path], bool]) -> "Earlier":
+        return cls(folder, written_files(folder) or {}, is_current)
+
+    def staying(self) -> Iterator[Path]:
+        """The models that go on lying beside the new ones, unless those replace them."""
+        return (x for x in self.files if x.suffix == ".onnx" and self.is_current(self.folder / x))
+
+    def standing(self, file: Path) -> Standing:
+        path = self.folder / file
+        if not os.path.lexists(path):
+            return Standing.ABSENT
+        if path.is_file() and hash_file(path) == self.files.get(file):
+            return Standing.OURS
+        if file.suffix == ".onnx" and standing_of(path) is Standing.OURS:
+            return Standing.OURS  # A run was killed before it could list it.
+        is_unsealed = self.files.get(file, "") is None and path.is_file()
+        return Standing.UNSEALED if is_unsealed else Standing.THEIRS
+
+
+@dataclass
+class Update:
+    earlier: Earlier
+    manifest: dict[Path, str | None] = field(default_factory=dict)
+    put: list[Path] = field(default_factory=list)
+    removed: list[Path] = field(default_factory=list)
+    backed_up: list[Path] = field(default_factory=list)
+    edited: list[Path] = field(default_factory=list)
+
+    def write(self, file: Path, checksum: str | None) -> None:
+        """Raises InputError where the user's file is in the way. None is for one yet to be made."""
+        path, standing = self.earlier.folder / file, self.earlier.standing(file)
+        self.manifest[file] = checksum
+        if standing in (Standing.UNSEALED, Standing.THEIRS):
+            if path.is_file() and hash_file(path) == checksum:
+                return
+            # An edit stands while what it was made on has not changed. A model card's always does.
+            is_same = checksum and checksum == self.earlier.files.get(file)
+            if file.suffix == ".md" or (is_same and not _WEIGHTS.search(file.name)):
+                self.edited.append(file)
+                return
+        refuse_theirs(path, standing, _REMEDY)
+        self.backed_up += [file] * (standing is Standing.UNSEALED)
+        self.put.append(file)
+
+    def clear(self) -> None:
+        """After every `write`: the earlier files that are no longer wanted."""
+        earlier = self.earlier
+        for model in [x for x in earlier.staying() if x not in self.manifest]:
+            data = external_files(earlier.folder / model)
+            stays = (x for x in earlier.files if x == model or earlier.folder / x in data)
+            self.manifest = {x: earlier.files[x] for x in stays} | self.manifest
+        for file in (x for x in earlier.files if x not in self.manifest):
+            standing = earlier.standing(file)
+            if file.suffix == ".onnx":  # It is of another float model, so it cannot stay.
+                refuse_theirs(earlier.folder / file, standing, _REMEDY)
+                self.backed_up += [file] * (standing is Standing.UNSEALED)
+            self.removed += [file] * (standing is Standing.OURS)
+
+    def apply(self, draft: Path) -> list[str]:
+        """All of it or, after an error, none. Returns notes on what it did besides writing."""
+        folder, spare = self.earlier.folder, draft.with_name("earlier")
+        write_manifest(draft, self.manifest)
+        if not folder.exists():
+            draft.rename(folder)
+            return []
+        spare.mkdir()
+        backups = {file: backup_of(folder / file) for file in self.backed_up}
+        put, numbers = [*self.put, Path(MANIFEST)], itertools.count()
+        with contextlib.ExitStack() as undo:
+            for file in put:
+                atomic.keep_permissions(folder / file, draft / file)
+            for file in dict.fromkeys([*self.backed_up, *self.removed, *put]):
+                if os.path.lexists(folder / file):
+                    _move(folder / file, backups.get(file, spare / str(next(numbers))), undo)
+                if file in put:
+                    (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                    _move(draft / file, folder / file, undo)
+            undo.pop_all()
+        stale = [file for file in self.removed if file.suffix == ".onnx"]
+        return [
+            *[f"Kept as you edited them: {listed(self.edited)}."] * bool(self.edited),
+            *[f"Removed, as made from another float model: {listed(stale)}."] * bool(stale),
+            *[backup_note(list(backups.values()))] * bool(backups),
+        ]
+
+
+def _move(path: Path, target: Path, undo: contextlib.ExitStack) -> None:
+    undo.callback(lambda: os.path.lexists(path) or target.rename(path))
+    path.rename(target)

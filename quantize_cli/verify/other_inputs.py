@@ -1,0 +1,198 @@
+"""Shows that a result takes what its source takes, and that a batch does not change an answer.
+
+The samples of a check are single, and about as long as those that calibrated. In use there are
+batches, padding, other lengths and second turns, which a rewrite can break unseen.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize_cli.drivers import variations
+from quantize_cli.drivers.answers import as_arrays
+from quantize_cli.errors import ToolError
+from quantize_cli.graph.draws import with_fixed_draws
+from quantize_cli.graph.edit import input_specs
+from quantize_cli.numerics.masks import HUGE
+from quantize_cli.numerics.tensors import Array, Feed
+from quantize_cli.runtime.session import RunError
+from quantize_cli.support.progress import log
+from quantize_cli.verify.check import Check, by_size
+from quantize_cli.verify.idle_inputs import Doubt
+from quantize_cli.verify.stand_in import reference_arithmetic
+
+_RUINED_DB = 8.0
+_FAR_WORSE_DB = 12.0
+"""An answer is lost if it is under the first, and this much under those to the samples it is of."""
+_SAME = 1e-4
+"""Of an output's peak. Kernels repeat their sums exactly when only another row's values change."""
+
+Run = Callable[[Feed], Feed]
+
+
+def check_other_inputs(check: Check, result: ir.Model | Path) -> list[Doubt]:
+    """Raises ToolError for a fault of the result's. Another length may just need other ranges."""
+    if check.format.target.static_shapes:
+        return []
+    log.debug("running batches and other lengths")
+    driver, source, samples = check.driver, with_fixed_draws(check.source.model), check.samples
+    some = by_size(samples.check)
+    chosen = some[len(some) // 2], some[len(some) // 2 - 1]
+    calls, others = driver.first_calls(source, chosen)
+    written = driver.parts(result if isinstance(result, Path) else with_fixed_draws(result))
+    doubts: list[Doubt] = []
+    for stem, part in driver.parts(source).items():
+        assert isinstance(part, ir.Model)
+        specs = {spec.name: spec for spec in input_specs(part)}
+        pairs = list(zip(calls[stem], others[stem], strict=False))
+        if not any(variations.is_free(feed, specs) for feed, _ in pairs):
+            continue
+        pair = _Pair(
+            driver.open(part, reference_arithmetic(part)),
+            driver.open(written[stem], check.arithmetic),
+            specs,
+            # This operator takes the lengths from the mask, so its padding comes last.
+            pads_left=all(x.op_type != "GroupQueryAttention" for x in part.graph.all_nodes()),
+            judges=not (samples.synthetic or check.setup.selected),
+        )
+        doubts += pair.check(pairs)
+    return doubts[:1]
+
+
+@dataclass(frozen=True)
+class _Pair:
+    source: Run
+    result: Run
+    specs: variations.Specs
+    pads_left: bool
+    judges: bool
+    """Whether the answers can be compared value by value."""
+
+    def check(self, calls: Sequence[tuple[Feed, Feed]]) -> Iterator[Doubt]:
+        """`calls` are those of two samples: the first to this file, and any that follows it."""
+        pairs = [variations.cut_alike(*two) for two in calls if two[0].keys() == two[1].keys()]
+        if len(pairs) == 1:
+            steps = [variations.next_step(feed, self._exact(feed) or {}) for feed in pairs[0]]
+            pairs += [(steps[0], steps[1])] if steps[0] and steps[1] else []
+        for first, second in pairs:
+            self._batches("a batch", first, second)
+            turn, other = map(variations.second_turn, (first, second))
+            if turn and other:
+                self._require("a second turn", turn, [first])
+                self._batches("a second turn in a batch", turn, other)
+        feed = calls[0][0]
+        for axes in variations.lengths_of(feed, self.specs):
+            name, axis = next(iter(axes.items()))
+            length = feed[name].shape[axis]
+            for kind, other_length in ("longer", 2 * length), ("shorter", max(length // 2, 1)):
+                what = f"a {kind} input ('{name}' of {other_length}, made from {length})"
+                changed = variations.resized(feed, axes, other_length)
+                if (db := self._loss(what, changed, [feed])) is not None:
+                    yield Doubt(
+                        f"On {what}, the result has only {db:.1f} dB. Give samples of every "
+                        "length that the model will get.",
+                        f"{what} has only {db:.1f} dB",
+                    )
+
+    def _batches(self, what: str, first: Feed, second: Feed) -> None:
+        if (batch := variations.batched(first, second, self.specs)) is None:
+            return
+        self._require(what, batch, [first, second])
+        twins = variations.batched(first, first, self.specs) or batch
+        if self._depends_on_mate(batch, twins):
+            raise _fault(f"in {what}, its answer to one sample depends on the other samples")
+        is_decoder = "position_ids" in batch and self.pads_left
+        if masked := variations.padded(batch, on_the_left=is_decoder):
+            self._require(f"{what} with padding", masked, [first, second])
+
+    def _require(self, what: str, feed: Feed, origins: Sequence[Feed]) -> None:
+        if (db := self._loss(what, feed, origins)) is not None:
+            raise _fault(f"it is right on single samples, but has only {db:.1f} dB on {what}")
+
+    def _exact(self, feed: Feed) -> Feed | None:
+        """None where the source refuses the feed."""
+        with contextlib.suppress(RunError):
+            return as_arrays(self.source(feed))
+        return None
+
+    def _outputs(self, what: str, feed: Feed) -> Iterator[tuple[str, Array, Array]]:
+        """The values of each float output that count, from the source and from the result."""
+        if (exact := self._exact(feed)) is None:
+            return
+        try:
+            found = as_arrays(self.result(feed))
+        except RunError as error:
+            raise _fault(f"it fails on {what}, which the float model takes: {error}") from error
+        mask = feed.get("attention_mask")
+        for name, y in exact.items():
+            if y.dtype.kind != "f" or y.shape != found[name].shape or not self.judges:
+                continue
+            counts = np.abs(y) < HUGE
+            if mask is not None and mask.ndim == 2 and not mask.all():
+                # Padded places hold anything, and only here is it known where those are.
+                if y.ndim == 3 and len(y) == len(mask) and y.shape[1] <= mask.shape[1]:
+                    counts &= mask[:, -y.shape[1] :, None] != 0
+                elif y.ndim > 2 or y.shape == mask.shape:
+                    continue
+            if counts.any():
+                yield name, y[counts].astype(np.float32), found[name][counts].astype(np.float32)
+
+    def _powers(self, what: str, feed: Feed) -> dict[str, tuple[float, float]]:
+        """Of each output's signal and error."""
+        powers = {}
+        for name, exact, found in self._outputs(what, feed):
+            if not np.isfinite(found).all():
+                raise _fault(f"on {what}, its output '{name}' is not finite")
+            powers[name] = _power(exact), _power(found - exact)
+        return powers
+
+    def _loss(self, what: str, feed: Feed, origins: Sequence[Feed]) -> float | None:
+        """The SQNR of an output that is ruined on this feed, and not on those it was made from."""
+        suspects = {n: x for n, x in self._powers(what, feed).items() if _db(*x) < _RUINED_DB}
+        usual = [self._powers("a sample", origin) for origin in origins if suspects]
+        for name, (signal, noise) in suspects.items():
+            known = [powers[name] for powers in usual if name in powers]
+            # An answer that happens to be near zero is not ruined by the usual error.
+            db = _db(max([signal, *(x for x, _ in known)]), noise)
+            if known and db < min(_RUINED_DB, min(_db(*x) for x in known) - _FAR_WORSE_DB):
+                return db
+        return None
+
+    def _depends_on_mate(self, batch: Feed, twins: Feed) -> bool:
+        with contextlib.suppress(RunError):
+            before, after = (as_arrays(self.result(feed)) for feed in (batch, twins))
+            moved = [n for n, y in before.items() if not _keeps_first_half(y, after[n])]
+            exact = [as_arrays(self.source(feed)) for feed in (batch, twins) if moved]
+            return any(_keeps_first_half(exact[0][n], exact[1][n], strictly=True) for n in moved)
+        return False
+
+
+def _keeps_first_half(one: Array, other: Array, strictly: bool = False) -> bool:
+    """Along some axis. `strictly` also wants the second half to change, as a batch's does."""
+    if one.dtype.kind != "f" or one.shape != other.shape or not one.size:
+        return not strictly
+    with np.errstate(invalid="ignore"):
+        apart = np.abs(one - other) > _SAME * np.abs(one).max(where=np.abs(one) < HUGE, initial=0)
+    halves = (np.split(apart, 2, axis) for axis, size in enumerate(one.shape) if size % 2 == 0)
+    kept = (not first.any() and second.any() for first, second in halves)
+    return any(itertools.chain([not (strictly or apart.any())], kept))
+
+
+def _power(values: Array) -> float:
+    return float(np.mean(np.square(values, dtype=np.float64)))
+
+
+def _db(signal: float, noise: float) -> float:
+    return float(10 * np.log10((signal + 1e-30) / (noise + 1e-30)))
+
+
+def _fault(what: str) -> ToolError:
+    return ToolError(
+        f"the quantized model was not written: {what.rstrip('.')}. This is a fault in quantize; "
+        "please report it. --form qdq rewrites less, and may avoid it."
+    )
