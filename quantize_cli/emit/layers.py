@@ -1,5 +1,6 @@
 """Each weighted layer in its precision."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -7,9 +8,9 @@ import onnx_ir as ir
 
 from quantize_cli.emit.ort_cpu.integer_lstm import write_integer_lstm
 from quantize_cli.emit.ort_cpu.matmul_integer import write_matmul_integer
-from quantize_cli.emit.ort_cpu.matmul_nbits import rows_of_blocks, write_matmul_nbits
+from quantize_cli.emit.ort_cpu.matmul_nbits import rows_of_blocks, stored_codes, write_matmul_nbits
 from quantize_cli.emit.writer import Writer
-from quantize_cli.graph.edit import input_at, is_op
+from quantize_cli.graph.edit import constant, input_at, is_op
 from quantize_cli.graph.rewrite import operand
 from quantize_cli.numerics.tokens import TokenScale
 from quantize_cli.plan.layers import Layer
@@ -56,10 +57,19 @@ def _write_stored(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedL
 def _write_per_token(writer: Writer, node: ir.Node, layer: Layer, numbers: RoundedLayer) -> None:
     """x @ W is (x / m) @ W * m, and x / m has a known range, so the kernel stays the static one."""
     _write_qdq(writer, node, layer, numbers)
-    x, form = operand(node, 0), numbers.token_scale or TokenScale()
+    x = operand(node, 0)
+    form = numbers.token_scale or (TokenScale(False, low=0) if _is_positive(x) else TokenScale())
     scaled, sizes = writer.shared((x, form), lambda: _by_token(writer, x, form))
     node.replace_input_with(0, scaled)
     writer.after(node).intercept(node.outputs[0], lambda y: writer.op("Mul", y, sizes))
+
+
+def _is_positive(x: ir.Value) -> bool:
+    """Whether the graph alone shows that it is never negative."""
+    node, values = x.producer(), constant(x)
+    if node is not None and is_op(node, "Mul"):
+        return all(_is_positive(operand(node, index)) for index in (0, 1))
+    return is_op(node, "Relu", "Abs", "Sigmoid") if values is None else bool(values.min() >= 0)
 
 
 def _by_token(writer: Writer, x: ir.Value, form: TokenScale) -> tuple[ir.Value, ir.Value]:
@@ -121,7 +131,8 @@ def _write_table(
     weight = (numbers if tie is None else rounded[tie.layer]).weights[0]
     is_half = weight.codes.dtype == ir.DataType.FLOAT16
     whole = writer.before(node).target.only_dequantizes and not is_half
-    table = writer.stored_weight(weight) if whole else writer.const(weight.codes)
+    width = math.prod(weight.codes.shape.numpy()[1:])
+    table = writer.stored_weight(weight) if whole else stored_codes(writer, weight, width)
     node.replace_input_with(0, table if weight.axis == 0 else writer.op("Transpose", table))
     factors = None if tie is None else tie.factors
     if whole:  # The runtime's compiler is left to turn the two around.

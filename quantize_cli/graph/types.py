@@ -10,12 +10,17 @@ from quantize_cli.graph.edit import values_by_name
 
 _TYPED_LIKE = {"EmbedLayerNormalization": 2, "GatherBlockQuantized": 2, "MatMulIntegerToFloat": 2}
 """The input whose type an operator of onnxruntime's gives, where that is not its first."""
+_ANY_SHAPE = "a shape that is not known"
+"""The type must pass on without the shape, or inference would stop at the first clash."""
 
 
 def tensor_types(model: ir.Model) -> dict[ir.Value, ir.DataType]:
     """Needs names that are unique in the whole model."""
     proto, values = ir.to_proto(model), values_by_name(model)
     opset = protos.opset_of(proto)
+    proto.graph.input.append(
+        onnx.helper.make_tensor_value_info(_ANY_SHAPE, onnx.TensorProto.INT64, None)
+    )
     for graph in protos.graphs(proto):
         del graph.value_info[:]
         for port in (*graph.input, *graph.output):
@@ -39,4 +44,5 @@ def _inferable(node: onnx.NodeProto, opset: int) -> list[onnx.NodeProto]:
     if is_known or node.domain == "ai.onnx.ml" or not node.input:
         return [node]
     like = node.input[_TYPED_LIKE.get(node.op_type, 0)]
-    return [onnx.helper.make_node("Identity", [like], [name]) for name in node.output if name]
+    outputs = filter(None, node.output)
+    return [onnx.helper.make_node("Reshape", [like, _ANY_SHAPE], [name]) for name in outputs]

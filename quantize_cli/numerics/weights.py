@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantize_cli.numerics.affine import SMALLEST_SCALE, Grid, nearest_float
+from quantize_cli.numerics.packing import BYTE_ZERO
 from quantize_cli.numerics.tensors import Array
 
 PAIR_LIMIT = 128
@@ -34,9 +35,13 @@ class WeightFormat:
     whole_blocks: bool = False
     """Whether a last, partial block is filled up."""
     floating: bool = False
+    byte_zero: int = BYTE_ZERO
+    """The code of zero, in packed blocks of 8 bits."""
 
     @property
     def highest(self) -> int:
+        if self.packed and self.bits == 8:
+            return 255 - self.byte_zero
         return Grid(self.bits, True, self.floating).highest
 
 

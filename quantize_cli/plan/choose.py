@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import is_op, name_of
 from quantize_cli.numerics.half import fits_float16
+from quantize_cli.numerics.packing import BYTE_ZERO, NIBBLES_ZERO
 from quantize_cli.numerics.weights import WeightFormat
 from quantize_cli.plan.arithmetic import arithmetic_reason, gives_coordinates, has_no_large_layer
 from quantize_cli.plan.layers import Layer
@@ -50,6 +51,7 @@ def weight_format(layer: Layer, spec: PrecisionSpec, fmt: Format) -> WeightForma
             short_scales=fmt.own_operators or fmt.half,
             symmetric=fmt.target.only_dequantizes,
             whole_blocks=bool(whole),
+            byte_zero=BYTE_ZERO if fmt.has_byte_blocks else NIBBLES_ZERO,
         )
     if spec.floating:
         return WeightFormat(

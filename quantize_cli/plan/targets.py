@@ -161,13 +161,13 @@ class Format:
         """The precisions that the quality floor may raise a layer to."""
         if self.precision.floating:
             return "float16", "float"
-        rows = (row for row in PRECISIONS.values() if row.needs_own_operators)
-        own = (row.name for row in rows if self.has_byte_blocks or not row.blocks)
+        own = (name for name, row in PRECISIONS.items() if row.needs_own_operators)
         names = (*self.target.steps, *((*own, "float16") if self.own_operators else ()))
         return tuple(sorted(names, key=lambda name: PRECISIONS[name].rank))
 
     @property
     def has_byte_blocks(self) -> bool:
+        """Whether 8-bit blocks have a kernel of their own, which is then fast on one row."""
         return self.own_operators and not self.target.for_transformers_js
 
     @property

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.numerics.affine import decibels
-from quantize_cli.numerics.packing import BYTE_ZERO
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.types import Choices, RoundedLayer, RoundedWeight, Tie
@@ -56,7 +55,7 @@ def _as_table(weight: RoundedWeight, table: Layer) -> Array | None:
     """Some of the rows that a table of this shape would read from the layer's integers."""
     shape, some = tuple(weight.codes.shape.numpy()), _some_rows(table)
     if weight.packed_bits == 8 and (shape[0], shape[1] * shape[2]) == table.weight.shape:
-        steps = weight.codes.numpy()[some].astype(np.float64) - BYTE_ZERO
+        steps = weight.codes.numpy()[some].astype(np.float64) - weight.byte_zero
         return np.asarray((steps * weight.scale[some, :, None]).reshape(len(steps), -1))
     if weight.scale.ndim == 1 and (shape[::-1] if weight.axis else shape) == table.weight.shape:
         codes = np.moveaxis(weight.codes.numpy(), weight.axis, 0)

@@ -85,6 +85,8 @@ class RoundedWeight:
     zero_point: Array | None = None
     packed_bits: int = 0
     """If set, all three are as MatMulNBits takes them, with a row for each output channel."""
+    byte_zero: int = 0
+    """The code of zero, where `packed_bits` is 8."""
 
 
 @dataclass(frozen=True)

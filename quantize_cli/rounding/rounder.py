@@ -11,7 +11,7 @@ from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.calibrate.rows import RowSample
 from quantize_cli.graph.store import stash
 from quantize_cli.numerics.affine import FLOATS, fake_quantize
-from quantize_cli.numerics.packing import BYTE_ZERO, packed_blocks, packed_rows
+from quantize_cli.numerics.packing import packed_blocks, packed_rows
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.numerics.tokens import TokenScale, fit_token_scale
 from quantize_cli.numerics.weights import WeightFormat, WeightGrid, fit_grid
@@ -85,7 +85,7 @@ class Rounder:
         form = weight_format(layer, precision, ranges.format)
         if rows is None and self.rows is not None and precision.weight_bits <= 8:
             rows = self.rows.of(layer)
-        per_token = precision.input_scales == "per-token"
+        per_token = precision.writer == "per-token"
         token_scale = _token_scale(layer, rows, ranges) if per_token else None
         weights, roundings = [], []
         # Beside the error of 4-bit layers, feedback on 8 bits would only cost time.
@@ -128,10 +128,10 @@ def _least_scale(layer: Layer, precision: PrecisionSpec, ranges: Ranges) -> Arra
     return np.asarray(bias.reshape(layer.weight.groups, 1, -1) / input_scale / _BIAS_LIMIT)
 
 
-def _token_scale(layer: Layer, rows: Array | None, ranges: Ranges) -> TokenScale:
+def _token_scale(layer: Layer, rows: Array | None, ranges: Ranges) -> TokenScale | None:
     statistics = ranges.statistics.get(ranges.owner(layer.input))
     if rows is None or statistics is None:
-        return TokenScale()
+        return None
     return fit_token_scale(rows[0, :: 1 + rows.shape[1] // 256], statistics.minimum, ranges.grid(8))
 
 
@@ -151,8 +151,9 @@ def _stored(
     weight: Weight, codes: Array, grid: WeightGrid, form: WeightFormat, as_matmul: bool
 ) -> RoundedWeight:
     if form.packed and form.bits == 8:
-        blocks = packed_blocks(codes[0].view(np.uint8) ^ BYTE_ZERO, form.block, 8)
-        return RoundedWeight(stash(blocks), grid.scale[0].T.copy(), 0, form.block, None, 8)
+        blocks = packed_blocks(codes[0].view(np.uint8) + np.uint8(form.byte_zero), form.block, 8)
+        scale = grid.scale[0].T.copy()
+        return RoundedWeight(stash(blocks), scale, 0, form.block, None, 8, form.byte_zero)
     if form.floating:
         codes = codes.astype(FLOATS[form.bits])
     if form.block and form.symmetric:

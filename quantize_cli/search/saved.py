@@ -99,9 +99,6 @@ def with_saved_choices(proposal: Proposal, saved: Saved) -> Proposal:
     draft, fmt = candidates.draft, candidates.draft.format
     for name, written in saved.layers.items():
         precision, own = written.removesuffix(_FUSED), choices[name]
-        spec = PRECISIONS[precision]
-        if spec.blocks and spec.needs_own_operators and fmt.own_operators:
-            precision = fmt.eight_bits  # Files for transformers.js once had these blocks too.
         found = Choice(precision, fuse_bias=written.endswith(_FUSED))
         if own.pinned or (own.precision, own.fuse_bias) == (precision, found.fuse_bias):
             continue
