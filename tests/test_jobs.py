@@ -220,7 +220,8 @@ def test_a_decoder_of_the_users_is_used_and_blamed(pictures):
         run(case, decode=f"{pictures}/own.py:broken", **options)
 
 
-def test_masks_are_scored_through_the_resize(pictures):
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_masks_are_scored_through_the_resize(pictures, is_reduced):
     weight = np.vstack([np.zeros(3), 9 * np.eye(3)])[..., None, None]
     model = jobs.model_of(
         "(float[1, 3, 64, 64] x) => (float[1, 4, 64, 64] y)",
@@ -232,9 +233,13 @@ def test_masks_are_scored_through_the_resize(pictures):
     for path in (pictures / "val").iterdir():
         pixels = np.asarray(Image.open(path))
         mask = (pixels.argmax(axis=2) + 1) * (pixels.max(axis=2) > 128)
-        mask[:8] = 255
+        mask += is_reduced
+        mask[:8] = 0 if is_reduced else 255
         Image.fromarray(mask.astype(np.uint8)).save(pictures / "masks" / path.name)
     options = LETTERBOX | {"eval_data": pictures / "val", "labels": pictures / "masks"}
+    settings = {"do_rescale": True, "do_reduce_labels": is_reduced}
+    options["preprocess"] = pictures / "settings.json"
+    options["preprocess"].write_text(json.dumps(settings))
     result = run((model, pictures / "train"), task="segment", **options).result
     assert result.task.float_score > 0.995 and result.agreement.percent > 98  # Resizing blurs edges
 
@@ -352,7 +357,11 @@ def test_a_denoiser_is_scored_against_the_clean_recordings(tmp_path):
         soundfile.write(tmp_path / f"clean/{number}.flac", clean, 16000)
         soundfile.write(tmp_path / f"noisy/{number}.wav", clean + hiss / 10, 16000)
     result = run(
-        (model, tmp_path / "noisy"), task="audio", labels=tmp_path / "clean", effort="fast"
+        (model, tmp_path / "noisy"),
+        task="audio",
+        labels=tmp_path / "clean",
+        effort="fast",
+        sample_rate=16000,
     ).result
     assert result.task.float_score == pytest.approx(20, abs=0.3)
     assert result.agreement.figures["SI-SDR (dB)"] > 30 and len(result.exhibits) == 4

@@ -176,7 +176,7 @@ def test_a_language_model_is_judged_through_its_cache(layout, weights, tmp_path,
     surprise = -np.take_along_axis(after[:, :-1], rows[:, 1:, None], -1).mean()
     assert result.task.quantized_score == pytest.approx(np.exp(surprise), rel=0.01)
     written = op_types(output / "model.onnx")
-    assert "GroupQueryAttention" in written
+    assert ("GroupQueryAttention" if layout is folders.genai else "MultiHeadAttention") in written
     assert ("MatMulNBits" in written) == (weights == "int4")
     assert result.refinements["tied table"] == 1
     assert result.quantized_share == 1
@@ -374,3 +374,38 @@ def test_four_bits_without_a_gate_spend_a_fifth_of_the_weights_on_the_worst(tmp_
     assert 0.1 < sum(x.parameters for x in spent.layers if x.raised) / small <= 0.2
     before, after = (x.agreement.figures["KL divergence"] for x in (plain, spent))
     assert after < 0.75 * before
+
+
+def test_two_padded_chats_each_add_several_tokens_to_their_cache(tmp_path, texts):
+    source = folders.causal(tmp_path / "lm")
+    quantize_cli.quantize(source, texts, **QUICK)
+    turns = [np.random.default_rng(n).integers(10, folders.WORDS, (2, n)) for n in (16, 1, 9, 1)]
+    turns[0][1, :5] = turns[2][0, :2] = 0
+    files = source / "model.onnx", tmp_path / "lm.int8/model.onnx"
+    assert "MultiHeadAttention" in op_types(files[1])
+    assert sqnr_db(*(folders.turn_logits(file, turns) for file in files)) > 20
+
+
+def test_an_adapters_weights_can_still_be_fed(tmp_path, texts):
+    source, rng = folders.causal(tmp_path / "lm", adapter=True), np.random.default_rng(0)
+    quantize_cli.quantize(source, texts, **QUICK)
+    shapes = {"A": (folders.WIDTH, 8), "B": (8, folders.WIDTH)}
+    adapter = {
+        f"{layer}.lora_{part}": rng.normal(0, 0.1, shape).astype("f")
+        for layer in range(2)
+        for part, shape in shapes.items()
+    }
+    turns = [rng.integers(10, folders.WORDS, (1, n)) for n in (30, 1)]
+    (plain, adapted), (plain_after, adapted_after) = (
+        [folders.turn_logits(folder / "model.onnx", turns, more) for more in ((), adapter)]
+        for folder in (source, tmp_path / "lm.int8")
+    )
+    assert sqnr_db(plain, adapted) < 10
+    assert min(sqnr_db(plain, plain_after), sqnr_db(adapted, adapted_after)) > 20
+
+
+def test_a_sliding_windows_cache_starts_as_a_buffer_of_its_size(tmp_path, texts):
+    source = folders.genai(tmp_path / "lm", window=8)
+    assert quantize_cli.quantize(source, texts, **QUICK).agreement.percent > 85
+    alone = quantize_cli.quantize(source / "model.onnx", texts, effort="fast", min_sqnr=10)
+    assert alone.status == "ok"

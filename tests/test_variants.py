@@ -86,3 +86,15 @@ def test_variants_that_cannot_be_made(flags, message, project, cli):
     done = cli("model.onnx", "--data", "samples.npy", "--variants", *flags)
     assert (done.returncode, list(project.glob("model_*"))) == (2, [])
     assert message in " ".join(done.stderr.split())
+
+
+def test_after_a_missed_gate_the_variants_side_by_side_are_of_one_float_model(project, tiny_proto):
+    job = {"data": "samples.npy", "variants": "q8,fp16", "effort": "fast"}
+    quantize_cli.quantize("model.onnx", **job)
+    quantize_cli.quantize("model.onnx", max_size="15KB", **job)
+    assert len(list(project.glob("model_*"))) == 2
+    tiny_proto.doc_string = "Trained again."
+    onnx.save(tiny_proto, "model.onnx")
+    written, _ = quantize_cli.quantize("model.onnx", max_size="15KB", **job)
+    assert [file.name for file in project.glob("model_*")] == ["model_quantized.onnx"]
+    assert "another float model: model_fp16.onnx" in written.notes[-1]

@@ -111,7 +111,8 @@ class Context:
 
     def beside_model(self, name: str) -> Path | None:
         folders = companion_folders(self.model_path) if self.model_path else []
-        return next((place / name for place in folders if (place / name).is_file()), None)
+        # A broken link is there too, and reading it will name it.
+        return next((place / name for place in folders if os.path.lexists(place / name)), None)
 
     def config(self, name: str) -> dict[str, Any]:
         path = self.beside_model(name)
@@ -161,7 +162,8 @@ def companion_folders(model: Path) -> list[Path]:
 
 def is_embedder(model: Path) -> bool:
     """Whether sentence-transformers pools its outputs, whatever architecture its config names."""
-    return any((place / "1_Pooling").is_dir() for place in companion_folders(model))
+    marks = "1_Pooling", "sentence_bert_config.json", "config_sentence_transformers.json"
+    return any((place / mark).exists() for place in companion_folders(model) for mark in marks)
 
 
 def feeds_of(samples: Sequence[Sample]) -> Sequence[Feed]:

@@ -22,7 +22,8 @@ from quantize_cli.support.files import DEFAULT_FOLDER, list_files
 from quantize_cli.support.lazy import chain
 
 _COMPANION = re.compile(
-    r"((.*[_-])?(readme|licen[cs]e|notice|copying|credits)|labels?|classes|sources|requirements)",
+    r"((.*[_-])?(readme|licen[cs]e|notice|copying|credits)|labels?|classes|sources|requirements"
+    r"|vocab|merges)",
     re.IGNORECASE,
 )
 

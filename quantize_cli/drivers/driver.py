@@ -56,7 +56,7 @@ class Driver(ABC):
 
     @abstractmethod
     def first_calls(self, model: ir.Model, samples: Sequence[Feed]) -> list[Calls]:
-        """For each sample: what each file is fed in its first call, and in one that follows."""
+        """For each sample: what each file is fed in its first few calls."""
 
     def open(self, part: ir.Model | Path, optimize: Optimize) -> Callable[[Feed], Feed]:
         """A function that makes one call to one of `parts`."""

@@ -24,6 +24,8 @@ from quantize_cli.runtime.taps import with_taps
 from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
 
+_FIRST_CALLS = 5
+
 
 @dataclass(frozen=True)
 class Callee:
@@ -34,10 +36,10 @@ class Callee:
     taps: Mapping[str, str] = field(default_factory=dict)
     seen: defaultdict[str, list[Array]] = field(default_factory=lambda: defaultdict(list))
     fed: list[Feed] | None = None
-    """If it is a list, it gets the first two feeds."""
+    """If it is a list, it gets the first few feeds."""
 
     def run(self, feed: Feed, names: Sequence[str] | None = None) -> Feed:
-        if self.fed is not None and len(self.fed) < 2:
+        if self.fed is not None and len(self.fed) < _FIRST_CALLS:
             self.fed.append({name: np.array(values) for name, values in feed.items()})
         names = self.outputs if names is None else names
         found = self.session.run(feed, list(dict.fromkeys([*names, *self.taps.values()])))

@@ -4,7 +4,7 @@ A model need not accept any of them. Callers find out by running it.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ Specs = Mapping[str, TensorSpec]
 _TIME = re.compile("seq|time|len|frame|step|token", re.IGNORECASE)
 _PLACES = ("position_ids", "cache_position")
 _MASKS = ("attention_mask", "decoder_attention_mask")
-_SECOND_TURN = 5  # Tokens.
+_SECOND_TURN = 4  # Tokens.
 
 
 def batch_axis(spec: TensorSpec, values: Array) -> int | None:
@@ -84,27 +84,37 @@ def resized(feed: Feed, axes: Mapping[str, int], length: int) -> Feed:
     return changed
 
 
-def next_step(prompt: Feed, outputs: Feed) -> Feed | None:
-    """The call that adds a token to the cache that a prompt has filled."""
-    caches = [name for name in prompt if is_cache(name)]
-    if "input_ids" not in prompt or not caches or any(present_of(x) not in outputs for x in caches):
-        return None
-    step = prompt | {name: outputs[present_of(name)] for name in caches}
-    step |= {name: prompt[name][..., -1:] + 1 for name in _PLACES if name in prompt}
-    return _with_longer_masks(step | {"input_ids": prompt["input_ids"][..., -1:]}, 1)
+def later_steps(prompt: Feed, run: Callable[[Feed], Feed | None]) -> list[Feed]:
+    """For a prompt with an empty cache: calls that add its last tokens to that of its first."""
+    caches, length = (
+        [x for x in prompt if is_cache(x)],
+        prompt.get("input_ids", np.zeros(0)).shape[-1],
+    )
+    count = min(_SECOND_TURN, length // 2)
+    timed = [x for x in ("input_ids", *_PLACES, *_MASKS) if x in prompt]
+    if not (caches and count) or any(prompt[name].shape[-1] != length for name in timed):
+        return []
+    start = prompt | {name: prompt[name][..., :-count] for name in timed}
+    outputs = run(start) or {}
+    if any(present_of(name) not in outputs for name in caches):
+        return []
+    # Only the first of them is run, so the others need no cache of their own.
+    step = _with_longer_masks(start | {name: outputs[present_of(name)] for name in caches}, 1)
+    each = [name for name in timed if name not in _MASKS]
+    return [step | {x: prompt[x][..., [index]] for x in each} for index in range(-count, 0)]
 
 
-def second_turn(step: Feed) -> Feed | None:
-    """From a call that adds one token to a cache, one that adds several."""
-    ids = step.get("input_ids")
-    if (
-        ids is None
-        or ids.shape[-1] != 1
-        or not any(is_cache(n) and x.size for n, x in step.items())
-    ):
-        return None
-    axes = {name: step[name].ndim - 1 for name in ("input_ids", *_PLACES) if name in step}
-    return _with_longer_masks(resized(step, axes, _SECOND_TURN), _SECOND_TURN - 1)
+def is_step(feed: Feed) -> bool:
+    """Whether it adds one token to a cache."""
+    is_cached = any(is_cache(name) and x.size for name, x in feed.items())
+    return is_cached and "input_ids" in feed and feed["input_ids"].shape[-1] == 1
+
+
+def second_turn(steps: Sequence[Feed]) -> Feed:
+    """One call that does what these steps do one by one."""
+    names = (name for name in ("input_ids", *_PLACES) if name in steps[0])
+    joined = {name: np.concatenate([step[name] for step in steps], -1) for name in names}
+    return _with_longer_masks(steps[0] | joined, len(steps) - 1)
 
 
 def _with_longer_masks(feed: Feed, more: int) -> Feed:

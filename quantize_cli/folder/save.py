@@ -19,7 +19,7 @@ from quantize_cli.folder.update import Earlier, Update
 from quantize_cli.graph.parts import parts_of
 from quantize_cli.graph.save import DataFiles, write_checked
 from quantize_cli.support import atomic
-from quantize_cli.support.files import hash_file
+from quantize_cli.support.files import hash_file, read_config
 from quantize_cli.support.scratch import ScratchFile
 
 Placing = Callable[[Path], Path]
@@ -51,6 +51,8 @@ class OutputFolder:
 
     def refuse_losses(self, placings: Collection[Placing]) -> None:
         """Before any work, as far as it is known what will be written."""
+        for file in set(REWRITTEN).intersection(self.source.companions):
+            read_config(self.source.path / file)
         update = Update(Earlier.at(self.output, self.is_current))
         for part in self.source.parts.values():
             for place in placings:

@@ -51,7 +51,7 @@ def weight_format(layer: Layer, spec: PrecisionSpec, fmt: Format) -> WeightForma
             short_scales=fmt.own_operators or fmt.half,
             symmetric=fmt.target.only_dequantizes,
             whole_blocks=bool(whole),
-            byte_zero=BYTE_ZERO if fmt.has_byte_blocks else NIBBLES_ZERO,
+            byte_zero=NIBBLES_ZERO if fmt.target.for_transformers_js else BYTE_ZERO,
         )
     if spec.floating:
         return WeightFormat(

@@ -102,7 +102,7 @@ def choices_for_speed(
     """The draft's choices, now that each layer's work is known."""
     choices = {**draft.choices, **dict.fromkeys(draft.per_token, Choice("per-token"))}
     choices |= draft.precautions
-    if draft.format.has_byte_blocks and draft.format.precision.static_bits == 8:
+    if draft.format.own_operators and draft.format.precision.static_bits == 8:
         free = (n for n in token_by_token if choices[n].spec.is_integer and not choices[n].pinned)
         # On one row, MatMulNBits is as fast as the int8 kernel, and it has half of the error.
         choices |= dict.fromkeys(free, Choice(draft.format.eight_bits))

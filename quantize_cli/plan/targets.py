@@ -166,11 +166,6 @@ class Format:
         return tuple(sorted(names, key=lambda name: PRECISIONS[name].rank))
 
     @property
-    def has_byte_blocks(self) -> bool:
-        """Whether 8-bit blocks have a kernel of their own, which is then fast on one row."""
-        return self.own_operators and not self.target.for_transformers_js
-
-    @property
     def eight_bits(self) -> str:
         """The fastest precision for a layer of a 4-bit model that needs more."""
         return next(name for name in self.steps if not PRECISIONS[name].is_integer)

@@ -26,7 +26,7 @@ def tuned(
     names = [name for name, c in choices.items() if c.spec.is_integer and not c.pinned]
     regions = [run.tolist() for run in np.array_split(names, min(most_regions, len(names)) or 1)]
     everything, draft = range(len(regions)), candidates.draft
-    dense = {x for x in names if draft.format.has_byte_blocks and draft.layers[x].kind == "dense"}
+    dense = {x for x in names if draft.format.own_operators and draft.layers[x].kind == "dense"}
 
     def in_float(which: frozenset[int]) -> Choices:
         layers = [name for index in which for name in regions[index]]

@@ -14,7 +14,7 @@ from quantize_cli.data.companions import setup_from
 from quantize_cli.data.fresh_states import fresh_states, in_sequences
 from quantize_cli.data.load import Pools, context_for, divided, open_pools
 from quantize_cli.data.sample import Context, DataSource, Samples, UnfedInputs
-from quantize_cli.drivers.decoder import is_cache
+from quantize_cli.drivers.decoder import cache_windows, is_cache, present_of
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.drivers.generation import Generation
 from quantize_cli.drivers.single_call import SingleCall
@@ -161,7 +161,8 @@ def _of_one_file(
     setup = replace(setup, streams=bool(states))
     judged = [spec for spec in outputs if spec.name not in {state.output for state in states}]
     unread = _unread([spec.name for spec in judged], asked.outputs)
-    driver = Streaming(machine, unread, states=states) if states else SingleCall(machine, unread)
+    driver: Driver = SingleCall(machine, unread, frozenset(map(present_of, cache_windows(model))))
+    driver = Streaming(machine, unread, states=states) if states else driver
     task, feed = None, None if choice.name == "signal" else pools.first_feed()
     if feed is not None:
         answer = witness_of(model, feed, driver).answer

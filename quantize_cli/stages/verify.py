@@ -1,5 +1,6 @@
 """Trying the written file, and putting together all that is known of it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -53,7 +54,9 @@ def verified(
             f"the quantized model does not run, so it was not written: {error} "
             "This is a fault in quantize; --exclude on the node named may avoid it."
         ) from error
-    doubts = check_other_inputs(check, model)
+    doubts = check_other_inputs(
+        check, model, min((x.pooled_sqnr_db for x in result.outputs), default=math.inf)
+    )
     log.debug("reading the kernels")
     native = fmt.target.provider is None and machine.provider == CPU
     kernels = kernels_of(candidate.model, machine) if native else {}

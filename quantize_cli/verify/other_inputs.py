@@ -26,16 +26,16 @@ from quantize_cli.verify.check import Check, by_size
 from quantize_cli.verify.idle_inputs import Doubt
 from quantize_cli.verify.stand_in import reference_arithmetic
 
-_RUINED_DB = 8.0
+_RUINED_DB = 15.0
 _FAR_WORSE_DB = 12.0
-"""An answer is lost if it is under the first, and this much under those to the samples it is of."""
+"""An answer is lost under the first, if it is also this much under those to plain samples."""
 _SAME = 1e-4
 """Of an output's peak. Kernels repeat their sums exactly when only another row's values change."""
 
 Run = Callable[[Feed], Feed]
 
 
-def check_other_inputs(check: Check, result: ir.Model | Path) -> list[Doubt]:
+def check_other_inputs(check: Check, result: ir.Model | Path, usual_db: float) -> list[Doubt]:
     """Raises ToolError for a fault of the result's. Another length may just need other ranges."""
     if check.format.target.static_shapes:
         return []
@@ -49,8 +49,7 @@ def check_other_inputs(check: Check, result: ir.Model | Path) -> list[Doubt]:
     for stem, part in driver.parts(source).items():
         assert isinstance(part, ir.Model)
         specs = {spec.name: spec for spec in input_specs(part)}
-        pairs = list(zip(calls[stem], others[stem], strict=False))
-        if not any(variations.is_free(feed, specs) for feed, _ in pairs):
+        if not (calls[stem] and others[stem] and variations.is_free(calls[stem][0], specs)):
             continue
         pair = _Pair(
             driver.open(part, reference_arithmetic(part)),
@@ -58,9 +57,11 @@ def check_other_inputs(check: Check, result: ir.Model | Path) -> list[Doubt]:
             specs,
             # This operator takes the lengths from the mask, so its padding comes last.
             pads_left=all(x.op_type != "GroupQueryAttention" for x in part.graph.all_nodes()),
+            unread=driver.unread,
+            usual_db=usual_db,
             judges=not (samples.synthetic or check.setup.selected),
         )
-        doubts += pair.check(pairs)
+        doubts += pair.check(calls[stem], others[stem])
     return doubts[:1]
 
 
@@ -70,22 +71,26 @@ class _Pair:
     result: Run
     specs: variations.Specs
     pads_left: bool
+    unread: frozenset[str]
+    usual_db: float
+    """Of the worst output, on the samples of the check."""
     judges: bool
     """Whether the answers can be compared value by value."""
 
-    def check(self, calls: Sequence[tuple[Feed, Feed]]) -> Iterator[Doubt]:
-        """`calls` are those of two samples: the first to this file, and any that follows it."""
-        pairs = [variations.cut_alike(*two) for two in calls if two[0].keys() == two[1].keys()]
-        if len(pairs) == 1:
-            steps = [variations.next_step(feed, self._exact(feed) or {}) for feed in pairs[0]]
-            pairs += [(steps[0], steps[1])] if steps[0] and steps[1] else []
-        for first, second in pairs:
-            self._batches("a batch", first, second)
-            turn, other = map(variations.second_turn, (first, second))
-            if turn and other:
-                self._require("a second turn", turn, [first])
-                self._batches("a second turn in a batch", turn, other)
-        feed = calls[0][0]
+    def check(self, calls: Sequence[Feed], others: Sequence[Feed]) -> Iterator[Doubt]:
+        """From the first calls that two samples make to this file."""
+        feed = calls[0]
+        self._batches("a batch", feed, others[0])
+        steps, more = (
+            [*filter(variations.is_step, some[1:])] or variations.later_steps(some[0], self._exact)
+            for some in (calls, others)
+        )
+        if steps and more:
+            self._batches("a batch's next token", steps[0], more[0])
+            count = min(len(steps), len(more))
+            turns = [variations.second_turn(some[:count]) for some in (steps, more)]
+            self._require("a second turn", turns[0], [feed, steps[0]])
+            self._batches("a batch's second turn", *turns)
         for axes in variations.lengths_of(feed, self.specs):
             name, axis = next(iter(axes.items()))
             length = feed[name].shape[axis]
@@ -100,6 +105,9 @@ class _Pair:
                     )
 
     def _batches(self, what: str, first: Feed, second: Feed) -> None:
+        if _ranks(first) != _ranks(second):
+            return
+        first, second = variations.cut_alike(first, second)
         if (batch := variations.batched(first, second, self.specs)) is None:
             return
         self._require(what, batch, [first, second])
@@ -113,6 +121,10 @@ class _Pair:
     def _require(self, what: str, feed: Feed, origins: Sequence[Feed]) -> None:
         if (db := self._loss(what, feed, origins)) is not None:
             raise _fault(f"it is right on single samples, but has only {db:.1f} dB on {what}")
+
+    def _is_judged(self, output: str) -> bool:
+        """A cache may be a buffer, whose spare room holds anything."""
+        return self.judges and not (output in self.unread or output.startswith("present"))
 
     def _exact(self, feed: Feed) -> Feed | None:
         """None where the source refuses the feed."""
@@ -130,7 +142,7 @@ class _Pair:
             raise _fault(f"it fails on {what}, which the float model takes: {error}") from error
         mask = feed.get("attention_mask")
         for name, y in exact.items():
-            if y.dtype.kind != "f" or y.shape != found[name].shape or not self.judges:
+            if y.dtype.kind != "f" or y.shape != found[name].shape or not self._is_judged(name):
                 continue
             counts = np.abs(y) < HUGE
             if mask is not None and mask.ndim == 2 and not mask.all():
@@ -159,17 +171,24 @@ class _Pair:
             known = [powers[name] for powers in usual if name in powers]
             # An answer that happens to be near zero is not ruined by the usual error.
             db = _db(max([signal, *(x for x, _ in known)]), noise)
-            if known and db < min(_RUINED_DB, min(_db(*x) for x in known) - _FAR_WORSE_DB):
+            if known and db < min(
+                _RUINED_DB, min(self.usual_db, *(_db(*x) for x in known)) - _FAR_WORSE_DB
+            ):
                 return db
         return None
 
     def _depends_on_mate(self, batch: Feed, twins: Feed) -> bool:
         with contextlib.suppress(RunError):
             before, after = (as_arrays(self.result(feed)) for feed in (batch, twins))
-            moved = [n for n, y in before.items() if not _keeps_first_half(y, after[n])]
+            answers = (name for name in before if not name.startswith("present"))
+            moved = [name for name in answers if not _keeps_first_half(before[name], after[name])]
             exact = [as_arrays(self.source(feed)) for feed in (batch, twins) if moved]
             return any(_keeps_first_half(exact[0][n], exact[1][n], strictly=True) for n in moved)
         return False
+
+
+def _ranks(feed: Feed) -> dict[str, int]:
+    return {name: values.ndim for name, values in feed.items()}
 
 
 def _keeps_first_half(one: Array, other: Array, strictly: bool = False) -> bool:

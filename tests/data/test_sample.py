@@ -14,5 +14,5 @@ def test_a_picture_keeps_its_released_id(tmp_path):
 
 def test_a_sound_keeps_its_released_id(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.zeros(800), 16000)
-    (found,) = load(tmp_path / "a.wav", [spec("x", 1, "n")]).calibration_ids
+    (found,) = load(tmp_path / "a.wav", [spec("x", 1, "n")], sample_rate=16000).calibration_ids
     assert found == "bfaae806136f8347d017ecb4b7b11c6e6674d056642da25cb55c3966c2acaeb4"

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from quantize_cli.drivers.greedy import greedy_from
+from quantize_cli.drivers.languages import CODES
 from quantize_cli.drivers.many_calls import _merged
 
 WHISPER = {
@@ -30,6 +31,9 @@ def test_whisper_picks_a_language_and_then_follows_its_prompt():
             WHISPER | {"language": "de", "task": "translate", "forced_decoder_ids": None},
             [1, 4, 6, 7],
         ),
+        (WHISPER | {"language": "German", "task": "translate"}, [1, 4, 6, 7]),
+        (WHISPER | {"language": "<|de|>", "forced_decoder_ids": [[1, 3], [2, 6]]}, [1, 4, 5, 7]),
+        (WHISPER | {"task": "translate", "forced_decoder_ids": [[1, 3], [2, 5]]}, [1]),
         (WHISPER | {"is_multilingual": False, "forced_decoder_ids": [[1, 7]]}, [1, 7]),
         ({"decoder_start_token_id": 2, "forced_bos_token_id": 0}, [2, 0]),
         ({"decoder_start_token_id": 0, "bos_token_id": 5}, [0]),
@@ -37,6 +41,14 @@ def test_whisper_picks_a_language_and_then_follows_its_prompt():
 )
 def test_the_prompt_of_an_encoder_decoder(config, prompt):
     assert greedy_from(config).prompt() == prompt
+
+
+def test_whispers_languages_are_those_of_transformers():
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    assert CODES == TO_LANGUAGE_CODE
+    with pytest.raises(ValueError, match="no language 'welsh'"):
+        greedy_from(WHISPER | {"language": "Welsh"})
 
 
 @pytest.mark.parametrize(

@@ -102,3 +102,22 @@ def test_it_goes_with_integer_weights(weights, smaller):
 def test_a_format_that_the_target_cannot_run_lists_those_that_it_can(options, message):
     with pytest.raises(InputError, match=message):
         run(residual_cnn(), **options)
+
+
+@pytest.mark.parametrize("summing", ["ReduceSum", "MatMul", "CumSum"])
+def test_a_sum_over_time_does_not_overflow_on_a_far_longer_input(summing):
+    n = net()
+    x = n.op("Mul", n.dense(n.input("x", (1, "frames", 32))), 4.0)
+    frames = n.op("Cast", n.op("Gather", n.op("Shape", x), 1), to=1)
+    if summing == "MatMul":
+        products = n.op("MatMul", n.op("Transpose", x, perm=[0, 2, 1]), x)
+        total = n.op("ReduceMax", products, axes=[1])
+    elif summing == "CumSum":
+        total = n.op("ReduceMax", n.op("CumSum", n.op("Mul", x, x), 1), axes=[1])
+    else:
+        total = n.op("ReduceSum", n.op("Mul", x, x), (1,))
+    y = n.dense(n.op("Div", x, n.op("Sqrt", n.op("Div", total, frames))))
+    done = run(n.done(y, (1, "frames", 32), lambda _: {"x": n.noise(1, 50, 32)}), **HALF)
+    done.samples = [{"x": n.noise(1, 8000, 32)}]
+    assert reference_db(done) > 45
+    assert set(done.precisions) == {"float16"}

@@ -34,7 +34,7 @@ def test_the_output_has_the_same_names_less_other_weights_and_the_samples(source
     assert result.output == "t5-1.1.int8"
     left_out = map(Path, ("model.safetensors", "decoder_model.onnx", ".git/x", "texts.txt"))
     assert contents(result.output).keys() == before.keys() - set(left_out) | {Path(MANIFEST)}
-    assert contents(result.output).keys() == written_files(Path(result.output))
+    assert contents(result.output).keys() == {*written_files(Path(result.output)), Path(MANIFEST)}
     assert contents(source) == before
 
 
@@ -55,7 +55,7 @@ def test_a_failure_while_swapping_puts_the_earlier_output_back(source, monkeypat
     before, rename = contents("out"), Path.rename
 
     def failing(path, target):
-        if path.name == "folder":
+        if path.parent.name == "folder" and path.name == MANIFEST:
             raise OSError(28, "No space left on device")
         return rename(path, target)
 
@@ -160,6 +160,36 @@ def test_the_commands_take_folders(source, cli):
     assert (again.returncode, "passed over, because quantize wrote it" in again.stderr) == (0, True)
 
 
-def test_the_stored_manifest_still_marks_a_folder(tmp_path):
-    shutil.copy(Path(__file__).parents[1] / "formats/manifest-v1.json", tmp_path / MANIFEST)
-    assert written_files(tmp_path) == set(map(Path, ("config.json", "onnx/model.onnx", MANIFEST)))
+@pytest.mark.parametrize(("version", "checksum"), [(1, None), (2, "ab" * 32)])
+def test_a_stored_manifest_still_marks_a_folder(tmp_path, version, checksum):
+    stored = Path(__file__).parents[1] / f"formats/manifest-v{version}.json"
+    shutil.copy(stored, tmp_path / MANIFEST)
+    files = map(Path, ("config.json", "onnx/model.onnx"))
+    assert written_files(tmp_path) == dict.fromkeys(files, checksum)
+
+
+def test_every_companion_is_copied_whatever_its_suffix(source):
+    names = "voices.bin", "encoder_model.onnx.json", "style.pt", "a.onnx_adapter", "vocoder.onnx"
+    for name in names:
+        (source / name).write_text(name)
+    (source / "voices.bin").chmod(0o600)
+    quantize_cli.quantize(source, "texts.txt", output="out", **FAST)
+    assert [Path("out", name).read_text() for name in names] == list(names)
+    assert Path("out/voices.bin").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("place", "data"), [("calibration_data", ()), ("", ("--data", "."))], ids=["unasked", "beside"]
+)
+def test_samples_and_reports_stay_out_of_the_output(source, cli, monkeypatch, place, data):
+    (source / place).mkdir(exist_ok=True)
+    shutil.copy("texts.txt", source / place)
+    expected = {x.name for x in source.iterdir()} - {"texts.txt", place} | {MANIFEST}
+    monkeypatch.chdir(source)
+    reports = [word for kind in ("json", "md", "html") for word in ("--report", f"r.{kind}")]
+    for more in (reports, ()):
+        assert (
+            cli(".", *data, "-o", "../out", "--effort", "fast", "--samples", 4, *more).returncode
+            == 0
+        )
+    assert set(os.listdir("../out")) == expected

@@ -102,7 +102,7 @@ class Graph:
         onnx.save(model, path, save_as_external_data=bool(data), location=data)
 
 
-def causal(folder, file="model.onnx", layers=2, second_half_first=False):
+def causal(folder, file="model.onnx", layers=2, second_half_first=False, adapter=False):
     """As Optimum exports a Llama: plain attention, rotary positions and a tied head."""
     g = Graph()
     ids, real, places = (
@@ -138,13 +138,20 @@ def causal(folder, file="model.onnx", layers=2, second_half_first=False):
             cached.append(g.op("Reshape", twice, [0, HEADS, -1, SIZE]))
         q = rotated(g.heads(g.dense(h, f"{n}.query"), HEADS))
         mixed = g.attend(q, *cached, g.op("Where", seen, 0.0, -3e38))
-        x = g.feed_forward(g.op("Add", x, g.dense(mixed, f"{n}.out")), n)
+        x = g.op("Add", x, g.dense(mixed, f"{n}.out"))
+        if adapter:
+            for part, shape in ("A", [WIDTH, "rank"]), ("B", ["rank", WIDTH]):
+                name = g.input(f"{n}.lora_{part}", FLOAT, *shape)
+                g.constant(name, np.zeros([0 if size == "rank" else size for size in shape]))
+                h = g.op("MatMul", h, name)
+            x = g.op("Add", x, h)
+        x = g.feed_forward(x, n)
     g.logits(x, "logits")
     g.save(folder / file)
     return with_configs(folder, config={"architectures": ["LlamaForCausalLM"], "eos_token_id": END})
 
 
-def genai(folder):
+def genai(folder, window=None):
     """Fused operators, external data, and a cache whose head size only the config gives."""
     g, own = Graph(), {"domain": "com.microsoft"}
     ids, real = (g.input(n, INT, "batch", n + "_length") for n in ("input_ids", "attention_mask"))
@@ -169,6 +176,7 @@ def genai(folder):
         num_heads=HEADS,
         kv_num_heads=KV_HEADS,
         **own,
+        **({"local_window_size": window, "sliding_window_cache": 1} if window else {}),
     )
     outs_of_norm = ["normed", "", "", "summed"]
     g.op(
@@ -290,6 +298,19 @@ def sentence_encoder(folder):
     )
 
 
+def reranker(folder):
+    """Its score rests on the second text, whose tokens are marked by two strong features."""
+    g = Graph()
+    ids, kinds = (g.input(n, INT, "batch", "tokens") for n in ("input_ids", "token_type_ids"))
+    marks = np.zeros((2, WIDTH))
+    marks[1, :2] = 6, -6
+    x = g.op("Add", g.embed(ids), g.op("Gather", marks, kinds))
+    x = g.op("ReduceMean", g.dense(g.op("Relu", g.dense(x, "up")), "down"), axes=[1], keepdims=0)
+    g.output(g.op("Identity", g.dense(x, "score", columns=8), out="logits"), "batch", 8)
+    g.save(folder / "onnx/model.onnx")
+    return with_configs(folder)
+
+
 def two_steps(folder):
     for stem in ("first", "second"):
         g = Graph()
@@ -333,6 +354,22 @@ def prompt_logits(path, ids, mask=None):
     return loaded.run(["logits"], {x.name: known.get(x.name, empty) for x in loaded.get_inputs()})[
         0
     ]
+
+
+def turn_logits(path, turns, more=()):
+    """Of a causal model at each real token. Each turn is a batch of ids, in which 0 is padding."""
+    loaded, mask, found = session(path), np.zeros((len(turns[0]), 0), int), []
+    names = [x.name for x in loaded.get_inputs() if x.name.startswith("past")]
+    cache = dict.fromkeys(names, np.zeros((len(mask), KV_HEADS, 0, SIZE), np.float32))
+    for ids in turns:
+        mask = np.hstack([mask, ids > 0])
+        places = (mask.cumsum(1) - 1).clip(0)[:, -ids.shape[1] :]
+        feed = {"input_ids": ids, "attention_mask": mask, "position_ids": places}
+        wanted = ["logits", *(name.replace("past_key_values", "present") for name in names)]
+        logits, *presents = loaded.run(wanted, feed | cache | dict(more))
+        cache = dict(zip(names, presents, strict=True))
+        found.append(logits[ids > 0])
+    return np.concatenate(found)
 
 
 def translations(folder, rows, most=12):

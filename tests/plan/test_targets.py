@@ -114,7 +114,7 @@ def test_a_combination_that_cannot_run_is_refused_with_those_that_can(options):
 @pytest.mark.parametrize(
     ("options", "kernel", "least_db"),
     [
-        ({"mode": "dynamic"}, "DynamicQuantizeMatMul", 25),
+        ({"mode": "dynamic"}, "MatMulIntegerToFloat", 25),
         ({"mode": "weights"}, "MatMul", 30),
         ({"weights": "int4", "block_size": 32}, "MatMulNBits", 10),
     ],

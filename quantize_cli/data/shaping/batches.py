@@ -60,7 +60,7 @@ def fill_batches(samples: Sequence[Sample], context: Context) -> Sequence[Sample
 
 def _join(parts: Sequence[Sample], size: int, inputs: Sequence[TensorSpec]) -> Feed:
     feeds = [part.read() for part in parts]
-    feed: Feed = {}
+    feed = dict(feeds[0])  # With any optional inputs.
     for spec in inputs:
         rows = [feeds[index % len(feeds)][spec.name] for index in range(size)]
         if any(row.shape != rows[0].shape for row in rows):

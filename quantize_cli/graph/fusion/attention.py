@@ -46,6 +46,7 @@ class _Fuser(Builder):
         self._sizes: dict[str, tuple[ir.Value, ir.Value]] = {}
         self._bias = functools.cache(self._new_bias)
         self._table = functools.cache(self._new_table)
+        self._cache_shape = functools.cache(self._new_cache_shape)
         self._places = functools.cache(self._new_places)
 
     def fuse(self, found: CachedAttention) -> bool:
@@ -75,7 +76,8 @@ class _Fuser(Builder):
             None,
             None,
             self._bias(found.mask, rows, total, group),
-            *pasts,
+            # transformers.js may give an empty cache a batch of 0, which the export's Concat takes.
+            *(self.op("Reshape", past, self._cache_shape(rows)) for past in pasts),
             outputs=3,
             num_heads=kv_heads,
             scale=found.scale,
@@ -117,6 +119,9 @@ class _Fuser(Builder):
         half = self.op("Squeeze", self._slice(angles, 0, size // 2, axis=3), np.array([1]))
         every = self.op("Expand", half, self.op("Concat", rows, np.array([1]), axis=0))
         return self.op("Reshape", every, np.array([-1, size // 2]))
+
+    def _new_cache_shape(self, rows: ir.Value) -> ir.Value:
+        return self.op("Concat", self._slice(rows, 0, 1), np.array([0, 0, 0]), axis=0)
 
     def _new_places(self, rows: ir.Value) -> ir.Value:
         count = self.op("ReduceProd", rows, keepdims=0)

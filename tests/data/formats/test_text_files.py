@@ -13,3 +13,14 @@ def test_plain_ascii_gets_no_warning(text, tmp_path):
     (tmp_path / "a.txt").write_text(text)
     context = Context((), (), resolve(Options()).data, None, 1)
     assert read_text(tmp_path / "a.txt", context) == text and not context.warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Это первая строка текста.", "cp1251"), ("Le café était déjà fermé.", "cp1252")],
+)
+def test_a_legacy_encoding_is_read_and_named(text, encoding, tmp_path):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    context = Context((), (), resolve(Options()).data, None, 1)
+    assert read_text(tmp_path / "a.txt", context) == text
+    assert "is not UTF-8, and was read as" in context.warnings[0]

@@ -93,7 +93,9 @@ def test_what_cannot_be_followed_is_refused_by_name(tmp_path, config, key):
 @pytest.mark.parametrize(("length", "padded"), [("n", False), (8000, False), (9000, True)])
 def test_padding_changes_the_ids_of_only_the_clips_that_it_fills(tmp_path, length, padded):
     plain, other = (
-        samples(tmp_path, [spec("x", 1, length)], {"padding_value": value}).calibration_ids
+        samples(
+            tmp_path, [spec("x", 1, length)], {"padding_value": value, "sampling_rate": 16000}
+        ).calibration_ids
         for value in (0, 1)
     )
     assert (plain != other) == padded

@@ -10,7 +10,8 @@ from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.resolve import resolve
 from quantize_cli.runtime.session import Machine
 from quantize_cli.stages.load import load_model, workload_for
-from tests.data.support import load, said, spec, write
+from quantize_cli.verify.idle_inputs import idle_input_doubts
+from tests.data.support import load, spec, write
 
 WAVE = (spec("input_values", "batch", "steps"),)
 STREAM = (spec("input", 1, 100), spec("state", 1, 1), spec("sr", dtype="int64"))
@@ -36,7 +37,9 @@ def test_stereo_is_mixed_and_resampled_without_aliasing(tmp_path):
 def test_normalization_leaves_padding_out_and_the_mask_marks_it(tmp_path):
     soundfile.write(tmp_path / "a.wav", tone(440, 16000) + 0.2, 16000)
     inputs = [spec("input_values", 1, 10000), spec("attention_mask", 1, 10000, dtype="int32")]
-    feed = load(tmp_path, inputs, model=configured(tmp_path, do_normalize=True)).calibration[0]
+    feed = load(
+        tmp_path, inputs, model=configured(tmp_path, do_normalize=True, sampling_rate=16000)
+    ).calibration[0]
     heard = feed["input_values"][feed["attention_mask"] == 1]
     assert (len(heard), heard.mean(), heard.std()) == pytest.approx((8000, 0, 1), abs=1e-4)
     assert not feed["input_values"][0, 8000:].any()
@@ -67,11 +70,30 @@ def test_a_streaming_model_gets_the_state_that_it_would_reach(tmp_path):
     assert feeds[0]["sr"] == 16000
 
 
-def test_state_that_cannot_be_carried_is_zero_with_a_warning(tmp_path):
+def test_state_that_cannot_be_carried_is_zero_and_passes_no_gate(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.full(400, 0.5), 16000)
     samples = load(tmp_path, STREAM)
     assert not samples.calibration[3]["state"].any()
-    assert "zero in every sample" in said(samples)
+    (doubt,) = idle_input_doubts(samples, [])
+    assert doubt.against_gates == "the state 'state' is zero in every sample"
+
+
+def test_the_rate_of_the_files_is_not_taken_for_the_models(tmp_path):
+    path, model = tmp_path / "a.wav", tmp_path / "model.onnx"
+    soundfile.write(path, tone(440, 48000), 48000)
+    with pytest.raises(InputError, match="--sample-rate HZ"):
+        load(path, WAVE, model=model)
+    assert load(path, WAVE, sample_rate=8000).calibration[0]["input_values"].shape == (1, 4000)
+    write(tmp_path / "config.json", '{"sampling_rate": 24000}')
+    assert load(path, WAVE, model=model).calibration[0]["input_values"].shape == (1, 12000)
+
+
+def test_a_stream_that_does_not_fix_its_frame_is_not_given_a_guess(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(440, 16000), 16000)
+    free = (spec("input", "batch", "steps"), *STREAM[1:])
+    with pytest.raises(InputError, match="--input-shape input:1xN"):
+        load(tmp_path, free)
+    assert load(tmp_path, free, input_shape={"input": (1, 576)}).check[0]["input"].shape == (1, 576)
 
 
 def test_unknown_features_and_damaged_files_are_refused(tmp_path):

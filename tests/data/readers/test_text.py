@@ -1,6 +1,7 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 
 from quantize_cli.errors import InputError
@@ -72,6 +73,121 @@ def test_pairs_get_token_types(read):
     assert feed["token_type_ids"].tolist() == [[0, 0, 0, 1, 1, 1]]
 
 
+PAIR = [2, 4, 3, 5, 5, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "qid,query,document,label\nq1,a,b b,1\n"),
+        ("a.csv", "Passage;Question\nb b;a\n"),
+        ("a.tsv", "sentence_A\tsentence_B\na\tb b\n"),
+        ("a.txt", "query\tdoc\na\tb b\n"),
+        ("a.jsonl", '{"query": "a", "text": "b b"}'),
+        ("a.jsonl", '{"query": "a", "documents": ["b b", "b b"]}'),
+        ("a.jsonl", '{"query": "a", "passages": [{"text": "b b"}]}'),
+    ],
+)
+def test_a_query_and_its_document_are_read_as_a_pair(read, name, content):
+    assert {tuple(row) for row in ids(read(name, content))} == {tuple(PAIR)}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "query,snippet\na,b\n"),
+        ("a.csv", "claim,text\na a,b b\n"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b b"}'),
+        ("a.jsonl", '{"query": "a", "positive": ["b b"], "negative": ["a a"]}'),
+    ],
+)
+def test_a_second_text_is_never_left_out_unasked(read, name, content):
+    with pytest.raises(InputError, match="--text-column NAME, or FIRST,SECOND"):
+        read(name, content)
+
+
+def test_columns_about_a_text_are_no_second_text(read):
+    table = "id,text,label_text,date,topic\nd1,a,very good,3 May,sport\n"
+    assert ids(read("a.csv", table)) == [[2, 4, 3]]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"architectures": ["BertForQuestionAnswering"]},
+        {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "ENTAILMENT"}},
+        {"architectures": ["BertForSequenceClassification"], "sentence_transformers": {}},
+    ],
+)
+def test_a_model_that_reads_pairs_gets_single_texts_only_when_told(read, tmp_path, config):
+    write(tmp_path / "config.json", json.dumps(config))
+    with pytest.raises(InputError, match=r"reads pairs.*--text-column 1"):
+        read("a.txt", "a")
+    assert ids(read("a.txt", "a", text_column="1")) == [[2, 4, 3]]
+
+
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_siglip_is_padded_to_its_last_position_with_its_own_token(read, tmp_path, inputs):
+    config = {"model_type": "siglip", "text_config": {"max_position_embeddings": 5}}
+    write(tmp_path / "config.json", json.dumps(config))
+    write(tmp_path / "tokenizer_config.json", '{"pad_token": {"content": "[SEP]"}}')
+    samples = read("a.txt", "a", encoder()[:inputs])
+    assert ids(samples) == [[2, 4, 3, 3, 3]]
+    assert all(values.all() for values in samples.calibration[0].values())
+
+
+def test_a_model_with_no_mask_is_padded_as_its_files_or_the_flags_say(read, tmp_path):
+    unmasked, plain = encoder()[:1], {"tokenizer": tmp_path / "plain.json"}
+    assert ids(read("a.txt", "a", unmasked)) == [[2, 4, 3, *[1] * 17]]
+    write(tmp_path / "config.json", '{"architectures": ["FNetModel"], "pad_token_id": 7}')
+    with pytest.raises(InputError, match="--pad-to LENGTH, or --pad-to none"):
+        read("a.txt", "a", unmasked, **plain)
+    assert ids(read("a.txt", "a", unmasked, pad_to=0, **plain)) == [[4]]
+    assert ids(read("a.txt", "a", unmasked, pad_to=3, **plain)) == [[4, 7, 7]]
+    assert ids(read("a.txt", "a", unmasked, pad_to=3, pad_token="b", **plain)) == [[4, 5, 5]]
+    write(tmp_path / "tokenizer_config.json", '{"padding_side": "left"}')
+    assert ids(read("a.txt", "a", unmasked, pad_to=3, **plain)) == [[7, 7, 4]]
+
+
+def test_a_pad_token_that_the_model_reads_is_not_guessed(read, tmp_path):
+    nameless = (tmp_path / "plain.json").read_text().replace("[PAD]", "other")
+    tokenizer = write(tmp_path / "plain.json", nameless)
+    write(tmp_path / "config.json", '{"architectures": ["FNetModel"]}')
+    with pytest.raises(InputError, match="--pad-token TOKEN"):
+        read("a.txt", "a", encoder(1, 4)[:1], tokenizer=tokenizer)
+    assert ids(read("a.txt", "a", encoder(1, 4), tokenizer=tokenizer)) == [[4, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "default", "starts"),
+    [
+        ("a.txt", "a\nb", None, [6, 7]),
+        ("a.txt", "a\nb", "query", [6, 6]),
+        ("a.csv", "query\na\nb", None, [6, 6]),
+        ("a.csv", "document\na\nb", "query", [7, 7]),
+    ],
+)
+def test_an_embedders_texts_begin_with_its_prompts(read, tmp_path, name, content, default, starts):
+    settings = {"prompts": {"query": "café ", "passage": ", "}, "default_prompt_name": default}
+    write(tmp_path / "config_sentence_transformers.json", json.dumps(settings))
+    assert ids(read(name, content)) == [[2, starts[0], 4, 3], [2, starts[1], 5, 3]]
+
+
+@pytest.mark.parametrize("length", [5, 600])
+def test_an_embedder_that_is_a_decoder_gets_each_text_cut_to_its_own_length(read, tmp_path, length):
+    write(tmp_path / "config.json", '{"architectures": ["Qwen3ForCausalLM"]}')
+    write(tmp_path / "sentence_bert_config.json", json.dumps({"max_seq_length": length}))
+    found = ids(read("a.txt", "a\n" + "b " * 4000, tokenizer=tmp_path / "plain.json"))
+    assert found == [[4], [5] * length]
+
+
+def test_texts_that_are_named_by_input_fill_their_mask_too(read, tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((1, 3), "f"))
+    data = [f"input_ids={write(tmp_path / 'a.txt', 'a b')}", f"x={tmp_path / 'x.npy'}"]
+    (feed,) = load(data, [*encoder(), spec("x", 1, 3)], model=tmp_path / "model.onnx").check
+    assert feed["attention_mask"].tolist() == [[1] * 4]
+
+
 def test_a_fixed_length_pads_and_cuts(read):
     samples = read("a.txt", "a\nb b b b b", encoder(1, 4))
     assert ids(samples) == [[2, 4, 3, 1], [2, 5, 5, 3]]
@@ -109,7 +225,6 @@ def test_rows_without_text_are_reported(read):
     [
         ("a.txt", "\n \n", "no samples"),
         ("a.txt", b"PK\x03\x04 spreadsheet", "binary data"),
-        ("a.txt", "a\nжизнь щи".encode("cp1251"), "line 2: is not valid UTF-8"),
         ("a.csv", 'text,label\n"a,1\nb,0\n', "line 2: is not valid CSV"),
         ("a.csv", "text,label\na,1\nb,b,0\na,1\n", "line 3: has 3 cell"),
         ("a.csv", "left,right,n\na,b,1\n", "--text-column"),

@@ -76,11 +76,19 @@ def test_integer_scores_are_right_at_any_size(opset, bias):
 
 def test_a_long_attention_gets_integer_scores(tmp_path):
     done = run(attention(LONG))
-    assert Counter(optimized_op_types(done.model, tmp_path))["DynamicQuantizeMatMul"] == HEADS
+    assert Counter(optimized_op_types(done.model, tmp_path))["MatMulInteger"] == HEADS
     assert {node.domain for node in done.model.graph.node} == {""}
     assert not violations(ir.from_proto(done.model), "cpu")
     assert any("integer product" in note for note in done.result.notes)
     assert done.sqnr_db() > 26
+    quiet, loud = (feed(np.random.default_rng(seed), 1, LONG) for seed in (1, 2))
+    loud["x"] *= 3
+    batch = {name: np.concatenate([x, loud[name]]) for name, x in quiet.items()}
+    hidden = {"x": np.where(quiet["shown"][0, 0, ..., None] > 0, quiet["x"], loud["x"])}
+    (alone,), (together,), (padded,) = outputs_of(done.model, [quiet, batch, quiet | hidden])
+    shown = quiet["shown"].ravel() > 0
+    assert sqnr_db(alone, together[:1]) > 80
+    assert sqnr_db(alone[:, shown], padded[:, shown]) > 80
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 from quantize_cli import InputError
 from quantize_cli.tasks import LAYOUTS
-from quantize_cli.tasks.boxes.decoders import DECODERS
+from quantize_cli.tasks.boxes.decoders import DECODERS, layout_flags
 from tests.tasks.support import agreement, judge_of
 
 FEED = {"x": np.zeros((1, 3, 64, 96), np.float32)}
@@ -31,7 +31,20 @@ DETR = {
     "pred_boxes": table(5, [0.5] * 4, 2, np.divide(CENTRE, [96, 64] * 2)),
 }
 RT_DETR = DETR | {"logits": table(5, [-9, -9], 2, [-9, np.log(9)])}
+SHARES = np.divide(CENTRE, [96, 64] * 2)
+ULTRALYTICS = {"metadata": {"author": "Ultralytics", "task": "detect"}}
+QUERIES = table(300, [0.5] * 4 + [0] * 80, 3, [*SHARES, 0.2, 0.9, *[0] * 78])
 FINISHED = [
+    {
+        "detection_anchor_indices": floats([1917, 3]),
+        "detection_boxes": floats([8 / 64, 20 / 96, 40 / 64, 36 / 96], [0] * 4)[None],
+        "detection_classes": floats([1, 1]),
+        "detection_multiclass_scores": floats([0, 0.9, 0, 0], [0] * 4)[None],
+        "detection_scores": floats([0.9, 0]),
+        "num_detections": floats(2),
+        "raw_detection_boxes": floats([0] * 4, [0] * 4)[None],
+    },
+    {"b": floats(CORNERS)[None], "c": floats([1]), "s": floats([0.9])},
     floats([*CORNERS, 0.9, 1], [0] * 6)[None],
     floats([0, *CORNERS, 1, 0.9]),
     {"dets": floats([*CORNERS, 0.9])[None], "labels": np.array([[1]])},
@@ -51,6 +64,15 @@ FINISHED = [
         (YOLOV8, {"metadata": {"author": "Ultralytics", "task": "detect"}}),
         (DETR, {"decode": "detr"}),
         (RT_DETR, {"config": {"architectures": ["RTDetrForObjectDetection"]}}),
+        *(
+            (RT_DETR, {"config": {"architectures": [f"{name}ForObjectDetection"]}})
+            for name in ("RfDetr", "LwDetr", "Deimv2", "RTDetrV2", "DFine")
+        ),
+        (DETR, {"config": {"architectures": ["DetrForObjectDetection"]}}),
+        (RT_DETR, {"decode": "detr"}),
+        (QUERIES, {"decode": "rtdetr"}),
+        (QUERIES, ULTRALYTICS),
+        (table(300, [0.5] * 4 + [0, 7], 3, [*SHARES, 0.9, 1]), ULTRALYTICS),
         (YOLOX, {"decode": lambda outputs, inputs: ([CORNERS], [0.9], [1])}),
         *((answer, {}) for answer in FINISHED),
     ],
@@ -110,3 +132,7 @@ def test_a_function_that_returns_no_boxes_scores_and_classes_is_refused(result):
 def test_every_query_of_a_detr_counts_in_the_labelled_score():
     (found,) = judge_of("detect", [DETR], [FEED], decode="detr").task.read(DETR, FEED)
     assert (len(found.kept.scores), len(found.scored.scores)) == (1, 5)
+
+
+def test_the_queries_of_rt_detr_are_not_advised_to_be_read_as_yolo():
+    assert list(layout_flags({"y": QUERIES}, FEED)) == ["--decode rtdetr"]
