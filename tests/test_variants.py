@@ -6,6 +6,7 @@ import pytest
 
 import quantize_cli
 from quantize_cli import InputError
+from quantize_cli.graph import protos
 from quantize_cli.stages import calibrate
 from tests.harness import outputs_of, run, sqnr_db
 from tests.models import folders
@@ -98,3 +99,12 @@ def test_after_a_missed_gate_the_variants_side_by_side_are_of_one_float_model(pr
     written, _ = quantize_cli.quantize("model.onnx", max_size="15KB", **job)
     assert [file.name for file in project.glob("model_*")] == ["model_quantized.onnx"]
     assert "another float model: model_fp16.onnx" in written.notes[-1]
+
+
+def test_each_branch_has_its_own_zero_points_as_onnxruntime_1_21_needs(texts):
+    source = folders.encoder_decoder(Path("t5"))
+    quantize_cli.quantize(source, texts, variants="q4", effort="fast", samples=4)
+    _, *branches = protos.graphs(onnx.load("t5.variants/onnx/decoder_model_merged_q4.onnx"))
+    for branch in branches:
+        zeros = {x for node in branch.node if node.op_type == "MatMulNBits" for x in node.input[3:]}
+        assert zeros and zeros <= {tensor.name for tensor in branch.initializer}

@@ -35,14 +35,14 @@ class Writer(Builder):
             ir.Tensor(np.asarray(values)) if isinstance(values, np.ndarray | np.generic) else values
         )
         if tensor.nbytes < _WORTH_SHARING:
-            return self._local_const(tensor, hint)
+            return self.local_const(tensor, hint)
         if (key := fingerprint(tensor)) not in self._weights:
             self._weights[key] = super().const(tensor, hint)
         elif self._weights[key].graph is not self._graph:
             move_initializer(self._weights[key], self._main)
         return self._weights[key]
 
-    def _local_const(self, tensor: ir.TensorProtocol, hint: str = "c") -> ir.Value:
+    def local_const(self, tensor: ir.TensorProtocol, hint: str = "c") -> ir.Value:
         return self.shared(fingerprint(tensor), partial(super().const, tensor, hint))
 
     def round_trip(self, x: ir.Value, scale: float, zero_point: int, bits: int) -> ir.Value:
@@ -116,7 +116,7 @@ class Writer(Builder):
         """
         if self.simulates:
             return self.stored_weight(weight)
-        const = self._local_const if local else self.const
+        const = self.local_const if local else self.const
         codes, scale = const(weight.codes), ir.Tensor(np.asarray(weight.scale))
         if weight.zero_point is not None:
             zero = const(ir.Tensor(weight.zero_point, ir.DataType.UINT4))

@@ -28,7 +28,10 @@ def write_matmul_nbits(writer: Writer, node: ir.Node, layer: Layer, weight: Roun
             2 * filled,
             4,
         )
-    constants += [] if weight.zero_point is None else [writer.const(weight.zero_point)]
+    if weight.zero_point is not None:
+        # onnxruntime 1.21 misreads the zero points of a branch, if they lie in the outer graph.
+        const = writer.local_const if writer.target.for_transformers_js else writer.const
+        constants.append(const(ir.Tensor(weight.zero_point)))
     node.resize_inputs(1 + len(constants))
     for index, value in enumerate(constants, 1):
         node.replace_input_with(index, value)
