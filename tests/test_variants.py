@@ -98,7 +98,7 @@ def test_after_a_missed_gate_the_variants_side_by_side_are_of_one_float_model(pr
     onnx.save(tiny_proto, "model.onnx")
     written, _ = quantize_cli.quantize("model.onnx", max_size="15KB", **job)
     assert [file.name for file in project.glob("model_*")] == ["model_quantized.onnx"]
-    assert "another float model: model_fp16.onnx" in written.notes[-1]
+    assert "out of date: model_fp16.onnx" in written.notes[-1]
 
 
 def test_each_branch_has_its_own_zero_points_as_onnxruntime_1_21_needs(texts):
@@ -108,3 +108,10 @@ def test_each_branch_has_its_own_zero_points_as_onnxruntime_1_21_needs(texts):
     for branch in branches:
         zeros = {x for node in branch.node if node.op_type == "MatMulNBits" for x in node.input[3:]}
         assert zeros and zeros <= {tensor.name for tensor in branch.initializer}
+
+
+def test_another_tools_variant_of_another_name_is_left_alone(project):
+    theirs = (project / "model.onnx").read_bytes()
+    (project / "model_fp16.onnx").write_bytes(theirs)
+    (result,) = quantize_cli.quantize("model.onnx", "samples.npy", variants="q8", effort="fast")
+    assert (result.status, (project / "model_fp16.onnx").read_bytes()) == ("ok", theirs)

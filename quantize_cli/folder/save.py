@@ -86,7 +86,7 @@ class OutputFolder:
         with atomic.explaining(self.output):
             self._copy_companions()
             files = [x.relative_to(self.draft) for x in self.draft.rglob("*") if x.is_file()]
-            models = {x: self.output / x for x in earlier.staying()}
+            models = {x: self.output / x for x in earlier.staying(files)}
             models |= {x: self.draft / x for x in files if x.suffix == ".onnx"}
             describe(self.draft, self.source, models, self.for_web)
             update = Update(earlier)

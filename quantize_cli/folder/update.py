@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,9 +38,11 @@ class Earlier:
     def at(cls, folder: Path, is_current: Callable[[Path], bool]) -> "Earlier":
         return cls(folder, written_files(folder) or {}, is_current)
 
-    def staying(self) -> Iterator[Path]:
-        """The models that go on lying beside the new ones, unless those replace them."""
-        return (x for x in self.files if x.suffix == ".onnx" and self.is_current(self.folder / x))
+    def staying(self, new: Iterable[Path]) -> list[Path]:
+        """The models that go on lying beside the new files: other variants of the same one."""
+        names = {file.name for file in new}
+        others = (x for x in self.files if x.suffix == ".onnx" and x.name not in names)
+        return [file for file in others if self.is_current(self.folder / file)]
 
     def standing(self, file: Path) -> Standing:
         path = self.folder / file
@@ -82,13 +84,13 @@ class Update:
     def clear(self) -> None:
         """After every `write`: the earlier files that are no longer wanted."""
         earlier = self.earlier
-        for model in [x for x in earlier.staying() if x not in self.manifest]:
+        for model in earlier.staying(self.manifest):
             data = external_files(earlier.folder / model)
             stays = (x for x in earlier.files if x == model or earlier.folder / x in data)
             self.manifest = {x: earlier.files[x] for x in stays} | self.manifest
         for file in (x for x in earlier.files if x not in self.manifest):
             standing = earlier.standing(file)
-            if file.suffix == ".onnx":  # It is of another float model, so it cannot stay.
+            if file.suffix == ".onnx":  # A loader could take it for the new model.
                 refuse_theirs(earlier.folder / file, standing, _REMEDY)
                 self.backed_up += [file] * (standing is Standing.UNSEALED)
             self.removed += [file] * (standing is Standing.OURS)
@@ -116,7 +118,7 @@ class Update:
         stale = [file for file in self.removed if file.suffix == ".onnx"]
         return [
             *[f"Kept as you edited them: {listed(self.edited)}."] * bool(self.edited),
-            *[f"Removed, as made from another float model: {listed(stale)}."] * bool(stale),
+            *[f"Removed, as out of date: {listed(stale)}."] * bool(stale),
             *[backup_note(list(backups.values()))] * bool(backups),
         ]
 

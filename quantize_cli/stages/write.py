@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from quantize_cli.emit.provenance import is_made_from, record_in
+from quantize_cli.emit.provenance import is_made_from, is_own_output
 from quantize_cli.folder.save import OutputFolder, StagedFolder, output_folder
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.load import Source
@@ -74,10 +74,8 @@ class FileDestination:
         if path is None or (self.is_named and not variant):
             return []
         others = filter(None, map(self.path, VARIANTS.keys() - {variant} if variant else ()))
-        return [
-            path,
-            *sorted(x for x in others if record_in(x) and not is_made_from(self.source, x)),
-        ]
+        stale = (x for x in others if is_own_output(x) and not is_made_from(self.source, x))
+        return [path, *sorted(stale)]
 
     def keep(self, file: Staged | StagedFolder, variant: str | None) -> None:
         paths = self.in_the_way(variant)
@@ -85,7 +83,7 @@ class FileDestination:
         for stale in paths[1:]:
             with atomic.explaining(stale):
                 stale.unlink()
-            self.notes.append(f"Removed, as made from another float model: {stale.name}.")
+            self.notes.append(f"Removed, as out of date: {stale.name}.")
         file.commit()
 
     def finish(self) -> Sequence[str]:

@@ -171,9 +171,8 @@ class _Pair:
             known = [powers[name] for powers in usual if name in powers]
             # An answer that happens to be near zero is not ruined by the usual error.
             db = _db(max([signal, *(x for x, _ in known)]), noise)
-            if known and db < min(
-                _RUINED_DB, min(self.usual_db, *(_db(*x) for x in known)) - _FAR_WORSE_DB
-            ):
+            plain_db = min([self.usual_db, *(_db(*x) for x in known)])
+            if known and db < min(_RUINED_DB, plain_db - _FAR_WORSE_DB):
                 return db
         return None
 
@@ -192,11 +191,12 @@ def _ranks(feed: Feed) -> dict[str, int]:
 
 
 def _keeps_first_half(one: Array, other: Array, strictly: bool = False) -> bool:
-    """Along some axis. `strictly` also wants the second half to change, as a batch's does."""
+    """Along some axis. `strictly` wants it bit for bit, and the second half changed."""
     if one.dtype.kind != "f" or one.shape != other.shape or not one.size:
         return not strictly
     with np.errstate(invalid="ignore"):
-        apart = np.abs(one - other) > _SAME * np.abs(one).max(where=np.abs(one) < HUGE, initial=0)
+        peak = np.abs(one).max(where=np.abs(one) < HUGE, initial=0)
+        apart = np.abs(one - other) > (0 if strictly else _SAME * peak)
     halves = (np.split(apart, 2, axis) for axis, size in enumerate(one.shape) if size % 2 == 0)
     kept = (not first.any() and second.any() for first, second in halves)
     return any(itertools.chain([not (strictly or apart.any())], kept))

@@ -78,7 +78,7 @@ def test_variants_stay_while_the_float_model_is_the_same(source):
     edit(source / "onnx/model.onnx")
     (result,) = quantize(variants="fp16")
     assert os.listdir("out/onnx") == ["model_fp16.onnx"]
-    assert "another float model" in result.notes[-1]
+    assert "Removed, as out of date: onnx/model.onnx" in result.notes[-1]
 
 
 def test_a_folder_with_the_first_manifest_is_renewed_and_nothing_in_it_is_lost():
