@@ -1,6 +1,7 @@
 """Whole runs whose samples, taken as they are saved, would not be what the model gets in use."""
 
 import json
+import shutil
 
 import numpy as np
 import onnx
@@ -81,3 +82,11 @@ def test_a_config_that_cannot_be_read_is_named(tmp_path, tiny_proto, tiny_sample
     path.symlink_to("gone") if is_link else path.write_text("{")
     with pytest.raises(InputError, match=f"{name}: cannot be read"):
         quantize_cli.quantize(tmp_path / "model.onnx", tiny_samples)
+
+
+def test_a_model_with_no_head_gets_the_two_texts_of_a_row_apart(tmp_path):
+    source = folders.sentence_encoder(tmp_path / "e5")
+    shutil.rmtree(source / "1_Pooling")
+    (tmp_path / "rows.csv").write_text("query,passage\nw1 w2,w3 w4\nw5 w6,w7 w8\n")
+    result = quantize_cli.quantize(source, tmp_path / "rows.csv", effort="fast")
+    assert result.data.calibration_samples == 4

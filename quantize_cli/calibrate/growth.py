@@ -19,19 +19,21 @@ _GROWTH = 1.3
 _SHORTEST = 8
 
 
-def growing(model: ir.Model, peaks: Sequence[str], sample: Feed, driver: Driver) -> Iterator[str]:
-    """Those of `peaks`, which are tensors of one value each, that grow along some free axis."""
+def growing(model: ir.Model, tensors: Sequence[str], sample: Feed, driver: Driver) -> Iterator[str]:
+    """Those of the tensors whose peaks grow along some free axis."""
+    if all(x.shape is not None and x.shape.is_static() for x in model.graph.inputs):
+        return
     (calls,) = driver.first_calls(model, [sample])
     for stem, part in driver.parts(model).items():
         assert isinstance(part, ir.Model)
         specs = {spec.name: spec for spec in input_specs(part)}
         for feed in calls[stem][:1]:
             for axes in variations.lengths_of(feed, specs):
-                yield from _along(part, peaks, feed, axes, driver)
+                yield from _along(part, tensors, feed, axes, driver)
 
 
 def _along(
-    model: ir.Model, peaks: Sequence[str], feed: Feed, axes: Mapping[str, int], driver: Driver
+    model: ir.Model, tensors: Sequence[str], feed: Feed, axes: Mapping[str, int], driver: Driver
 ) -> list[str]:
     name, axis = next(iter(axes.items()))
     own = feed[name].shape[axis]
@@ -41,11 +43,14 @@ def _along(
         feeds = [variations.resized(start, axes, length * times) for times in (1, 2, 4)]
         with contextlib.suppress(RunError):
             run = Pass(feeds, driver.machine, "trying longer inputs")
-            seen = list(run.taps(model, peaks, lambda index, feed, taps: taps))
-            return [peak for peak in (seen[0] if seen else ()) if _grows(peak, seen)]
+            seen = list(run.taps(model, tensors, _peaks))
+            return [name for name in (seen[0] if seen else ()) if _grows([x[name] for x in seen])]
     return []
 
 
-def _grows(peak: str, seen: Sequence[Feed]) -> bool:
-    sizes = [float(np.max(taps[peak], initial=0)) for taps in seen]
-    return all(later > _GROWTH * earlier > 0 for earlier, later in itertools.pairwise(sizes))
+def _peaks(index: int, feed: Feed, taps: Feed) -> dict[str, float]:
+    return {name: float(np.abs(x).max(initial=0)) for name, x in taps.items()}
+
+
+def _grows(peaks: Sequence[float]) -> bool:
+    return all(later > _GROWTH * earlier > 0 for earlier, later in itertools.pairwise(peaks))

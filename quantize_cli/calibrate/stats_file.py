@@ -14,10 +14,10 @@ import numpy as np
 from quantize_cli.calibrate.statistics import Statistics, exponent_for
 from quantize_cli.errors import InputError
 from quantize_cli.support.atomic import check_writable, write_atomically
+from quantize_cli.support.ownership import STATISTICS_SIGNATURE
 
 FORMAT = 1
 _KIND = "quantize-statistics"
-_SIGNATURE = f'{{"kind":"{_KIND}"'.encode()
 _FIGURES: Mapping[str, type] = {
     "count": int,
     "ignored": int,
@@ -186,9 +186,9 @@ def _read(path: Path) -> bytes:
     if path.exists() and not path.is_file():
         raise OSError("not an ordinary file")
     with gzip.open(path) as file:
-        if file.read(len(_SIGNATURE)) != _SIGNATURE:
+        if file.read(len(STATISTICS_SIGNATURE)) != STATISTICS_SIGNATURE:
             raise ValueError("no signature")
-        return _SIGNATURE + file.read()
+        return STATISTICS_SIGNATURE + file.read()
 
 
 def _encoded(tensor: Statistics) -> dict[str, Any]:

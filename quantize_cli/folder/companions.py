@@ -10,7 +10,7 @@ from quantize_cli.folder.manifest import MANIFEST
 from quantize_cli.graph.external import hub_blobs
 from quantize_cli.graph.load import external_files
 from quantize_cli.support.files import DEFAULT_FOLDER, list_files, reading
-from quantize_cli.support.ownership import is_report
+from quantize_cli.support.ownership import is_about_a_run
 
 _OTHER_FRAMEWORKS = re.compile(
     r"(openvino|coreml)/.*|.*\.gguf"
@@ -41,7 +41,7 @@ def companions_of(
             strays.append(file)
             continue
         with reading(real, "a file"):
-            copied += [file] * (file.suffix != ".stats" and not is_report(folder / file))
+            copied += [file] * (not is_about_a_run(folder / file))
     return copied, strays
 
 

@@ -12,7 +12,7 @@ from quantize_cli.folder.layouts import GENAI_CONFIG
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.edit import input_specs
 from quantize_cli.graph.load import external_files
-from quantize_cli.recipe.variants import VARIANTS
+from quantize_cli.recipe.variants import VARIANTS, place_of
 from quantize_cli.support.files import read_config, reading
 
 _CONFIG, _TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
@@ -25,7 +25,9 @@ _SUFFIXES = {"fp32": "", **{name: row.suffix for name, row in VARIANTS.items()}}
 
 def describe(draft: Path, source: FolderSource, models: Mapping[Path, Path], for_web: bool) -> None:
     """`models` are the ONNX files of the finished folder, and where each can be read now."""
-    stems, names = [part.file.stem for part in source.parts.values()], {x.name: x for x in models}
+    stems = [part.file.stem for part in source.parts.values()]
+    placed = [x for x in models if x == place_of(x, None)] if for_web else models
+    names = {x.name: x for x in placed}
     dtypes = [n for n, end in _SUFFIXES.items() if all(f"{x}{end}.onnx" in names for x in stems)]
     old = {x: read_config(draft / x) for x in REWRITTEN if (draft / x).is_file()}
     new = {path.name: json.loads(json.dumps(config)) for path, config in old.items()}

@@ -1,7 +1,9 @@
 """The list of the files that this tool wrote into a folder, each with its checksum."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from quantize_cli.errors import InputError
@@ -14,9 +16,21 @@ Checksums = Mapping[Path, str | None]
 """None for a file that version 1 listed, since it kept no checksums."""
 
 
-def write_manifest(folder: Path, files: Checksums) -> None:
+def alias_of(sample: Path) -> str:
+    """Stands in the manifest for a file of the source, whose name may be private."""
+    return hashlib.sha256(os.fsencode(sample.as_posix())).hexdigest()[:16]
+
+
+def earlier_samples(folder: Path) -> set[str]:
+    """The aliases of the source's files that earlier runs read as data."""
+    listed = written_files(folder) is not None and read_config(folder / MANIFEST).get("samples")
+    return set(map(str, listed)) if isinstance(listed, list) else set()
+
+
+def write_manifest(folder: Path, files: Checksums, samples: Collection[str]) -> None:
     named = dict(sorted((path.as_posix(), checksum) for path, checksum in files.items()))
     content = {"format": _FORMAT, "version": 2, "files": list(named), "sha256": named}
+    content["samples"] = sorted(samples)
     (folder / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", "ascii")
 
 

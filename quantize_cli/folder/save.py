@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from quantize_cli.errors import InputError
 from quantize_cli.folder.loader_configs import REWRITTEN, describe
-from quantize_cli.folder.manifest import written_files
+from quantize_cli.folder.manifest import alias_of, earlier_samples, written_files
 from quantize_cli.folder.source import FolderSource, Part
 from quantize_cli.folder.update import Earlier, Update
 from quantize_cli.graph.parts import parts_of
@@ -57,7 +57,7 @@ class OutputFolder:
         for part in self.source.parts.values():
             for place in placings:
                 update.write(place(part.file), None)
-        for file in self.source.companions if self.output.exists() else ():
+        for file in self._companions() if self.output.exists() else ():
             if file not in REWRITTEN:
                 update.write(file, hash_file(self.source.path / file))
         update.clear()
@@ -75,6 +75,8 @@ class OutputFolder:
                     data = write_checked(one, path, self._data_files(part, target.name))
                     moves |= {path: target, **{x: target.with_name(x.name) for x in data}}
                     sizes[stem] = sum(file.stat().st_size for file in (path, *data))
+                    for file in (path, *data):
+                        _pass_on_permissions(self.source.path / part.file, file)
             yield StagedFolder(folder, sizes, lambda: self._add(moves))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -87,13 +89,21 @@ class OutputFolder:
             self._copy_companions()
             files = [x.relative_to(self.draft) for x in self.draft.rglob("*") if x.is_file()]
             models = {x: self.output / x for x in earlier.staying(files)}
+            for_web = self.for_web or bool(models)  # Those that stay are variants.
             models |= {x: self.draft / x for x in files if x.suffix == ".onnx"}
-            describe(self.draft, self.source, models, self.for_web)
+            describe(self.draft, self.source, models, for_web)
             update = Update(earlier)
             for file in files:
                 update.write(file, hash_file(self.draft / file))
             update.clear()
-            return update.apply(self.draft)
+            return update.apply(self.draft, self._samples())
+
+    def _samples(self) -> set[str]:
+        return earlier_samples(self.output).union(map(alias_of, self.source.samples))
+
+    def _companions(self) -> list[Path]:
+        samples = self._samples()
+        return [file for file in self.source.companions if alias_of(file) not in samples]
 
     def _data_files(self, part: Part, name: str) -> DataFiles:
         """A lone data file keeps its name, by which loaders and download scripts ask for it."""
@@ -111,14 +121,13 @@ class OutputFolder:
                 path.rename(target)
 
     def _copy_companions(self) -> None:
-        for file in self.source.companions:
+        for file in self._companions():
             path, copy = self.source.path / file, self.draft / file
             if not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("rb") as old, atomic.durable(copy) as new:
                     shutil.copyfileobj(old, new)
-                with contextlib.suppress(OSError):  # not every file system has permissions
-                    copy.chmod(path.stat().st_mode & 0o777 | stat.S_IWUSR)
+                _pass_on_permissions(path, copy)
 
 
 @contextlib.contextmanager
@@ -150,6 +159,11 @@ def check_output_folder(output: Path, source: Path) -> None:
         )
     with atomic.staging_folder(real):
         pass
+
+
+def _pass_on_permissions(source: Path, file: Path) -> None:
+    with contextlib.suppress(OSError):  # not every file system has permissions
+        file.chmod(source.stat().st_mode & 0o777 | stat.S_IWUSR)
 
 
 def _refuse_foreign(output: Path) -> None:

@@ -34,12 +34,15 @@ class FolderSource(Source):
     """The tokenizer, configs and other files that the output gets copies of."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    samples: frozenset[Path] = frozenset()
+    """The files in it that this run read as data."""
 
     def without(self, samples: Collection[Path]) -> Self:
         """With none of these files among its companions."""
-        private = set(map(os.path.realpath, samples))
-        kept = (x for x in self.companions if os.path.realpath(self.path / x) not in private)
-        return replace(self, companions=tuple(kept))
+        private, root = {Path(os.path.realpath(path)) for path in samples}, self.path.resolve()
+        kept = (x for x in self.companions if (self.path / x).resolve() not in private)
+        inside = (x.relative_to(root) for x in private if x.is_relative_to(root))
+        return replace(self, companions=tuple(kept), samples=frozenset(inside))
 
 
 def read_folder(

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -95,10 +95,10 @@ class Update:
                 self.backed_up += [file] * (standing is Standing.UNSEALED)
             self.removed += [file] * (standing is Standing.OURS)
 
-    def apply(self, draft: Path) -> list[str]:
+    def apply(self, draft: Path, samples: Collection[str]) -> list[str]:
         """All of it or, after an error, none. Returns notes on what it did besides writing."""
         folder, spare = self.earlier.folder, draft.with_name("earlier")
-        write_manifest(draft, self.manifest)
+        write_manifest(draft, self.manifest, samples)
         if not folder.exists():
             draft.rename(folder)
             return []

@@ -36,7 +36,7 @@ from quantize_cli.stages.loops import (
     sample_inputs,
     user_driver,
 )
-from quantize_cli.tasks.choose import choose_task
+from quantize_cli.tasks.choose import HEADLESS, choose_task
 from quantize_cli.tasks.task import Task, TaskSetup
 from quantize_cli.verify.equivalence import witness_of
 
@@ -152,7 +152,10 @@ def _of_one_file(
         suppressed=suppressed_outputs(model),
     )
     choice = choose_task(asked.task, setup)
-    context = replace(context, splits_pairs=choice.name == "embed")
+    # A model with no head gives nothing for a pair, unless the user says that it gets one.
+    is_headless = all(HEADLESS.search(spec.name) for spec in outputs)
+    splits = choice.name == "embed" or (is_headless and not recipe.data.text_column)
+    context = replace(context, splits_pairs=splits)
     context.used.update(["tokenizer"] * (choice.name in ("ctc", "lm")))  # It spells their answers.
     named = named_states(asked.state, context.inputs, outputs) if asked.state else ()
     pools, states = _opened(data, eval_data, context, named)
@@ -168,6 +171,13 @@ def _of_one_file(
         answer = witness_of(model, feed, driver).answer
         task, note = choice.bound(setup, {n: y for n, y in answer.items() if n not in unread}, feed)
         context.notes.append(note)
+    if unfed := context.optional and [
+        x.name for x in context.optional if x.name not in (pools.first_feed() or ())
+    ]:
+        context.notes.append(
+            f"Optional inputs, such as {unfed[0]}, can still be fed. They were calibrated and "
+            "checked at their defaults: give samples that have them, to cover other values."
+        )
     read = tuple(spec for spec in judged if spec.name not in unread)
     pools = replace(pools, context=replace(pools.context, outputs=read))
     return Workload(divided(pools, task), driver, setup, task)

@@ -1,14 +1,17 @@
 """Finding the layers, and giving each its first precision."""
 
-from quantize_cli.plan.choose import first_choices
+from collections.abc import Mapping
+
+from quantize_cli.calibrate.growth import growing
+from quantize_cli.plan.choose import first_choices, possible
 from quantize_cli.plan.draft import Draft
-from quantize_cli.plan.layers import find_layers
+from quantize_cli.plan.layers import Layer, find_layers
 from quantize_cli.plan.overrides import read_overrides
 from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.scope import excluded_nodes
 from quantize_cli.plan.spectra import spectral_nodes
 from quantize_cli.plan.targets import Format
-from quantize_cli.plan.types import Choice
+from quantize_cli.plan.types import Choice, Choices
 from quantize_cli.recipe.options import Scope
 from quantize_cli.stages.prepare import Baseline
 
@@ -25,6 +28,7 @@ def planned(baseline: Baseline, scope: Scope, fmt: Format, retry: bool = False) 
     choices |= {
         n: Choice(most_exact, x) for n, x in spectral.items() if n in layers.keys() - reasons
     }
+    choices |= _for_any_length(baseline, layers, choices, fmt)
     excluded = frozenset(reasons).union(name for name in overrides.precision if name not in layers)
     precautions = {name: x for name, x in choices.items() if x.precaution and retry}
     choices |= dict.fromkeys(precautions, Choice(fmt.precision.name))
@@ -33,3 +37,23 @@ def planned(baseline: Baseline, scope: Scope, fmt: Format, retry: bool = False) 
     )
     draft.check_overrides()
     return draft
+
+
+def _for_any_length(
+    baseline: Baseline, layers: Mapping[str, Layer], choices: Choices, fmt: Format
+) -> dict[str, Choice]:
+    """No fixed range holds an input that grows with the length, as a sum over time does."""
+    static = {
+        name: x for name, x in layers.items() if x.is_product and choices[name].spec.static_bits
+    }
+    if not static or fmt.target.static_shapes or fmt.simulated_bits is not None:
+        return {}
+    witness, inputs = baseline.witness, list(dict.fromkeys(x.input for x in static.values()))
+    unbounded = set(growing(baseline.model, inputs, witness.sample, witness.driver))
+    steps = [name for name in fmt.steps if not PRECISIONS[name].static_bits]
+    why = "its input grows with the length, so no fixed range holds it"
+    return {
+        name: Choice(next(x for x in steps if possible(layer, x, fmt.target)), why, pinned=True)
+        for name, layer in static.items()
+        if layer.input in unbounded
+    }

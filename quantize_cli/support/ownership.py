@@ -3,12 +3,15 @@
 Each file ends with a checksum of all that comes before it, so that no list of them is needed.
 """
 
+import contextlib
 import enum
+import gzip
 import hashlib
 import itertools
 import os
 import re
 import shutil
+import zlib
 from pathlib import Path
 
 from quantize_cli.errors import InputError
@@ -27,7 +30,7 @@ _SIGNATURES = {
     ".toml": rb"\n\[choices[].]",
 }
 _MODEL_SIGNATURE = rb"quantize\.version"
-_REPORTS = (".json", ".html", ".md")
+STATISTICS_SIGNATURE = b'{"kind":"quantize-statistics"'
 
 
 class Standing(enum.Enum):
@@ -58,9 +61,11 @@ def standing_of(path: Path) -> Standing:
     return Standing.UNSEALED if not was_sealed and _is_signed(path, start, end) else Standing.THEIRS
 
 
-def is_report(path: Path) -> bool:
-    """Of any release, edited or not."""
-    return path.suffix.lower() in _REPORTS and _is_signed(path, *_ends(path))
+def is_about_a_run(path: Path) -> bool:
+    """Whether it is a report, saved settings or statistics: of any release, edited or not."""
+    with contextlib.suppress(OSError, EOFError, zlib.error), gzip.open(path) as file:
+        return file.read(len(STATISTICS_SIGNATURE)) == STATISTICS_SIGNATURE
+    return path.suffix.lower() in _SIGNATURES and _is_signed(path, *_ends(path))
 
 
 def refuse_theirs(path: Path, standing: Standing, remedy: str) -> None:

@@ -11,7 +11,7 @@ from quantize_cli.tasks import TASK_NAMES, task_named
 from quantize_cli.tasks.boxes.decoders import layout_flags
 from quantize_cli.tasks.task import Task, TaskSetup
 
-_HEADLESS = re.compile("hidden_state|embed|pooler_output", re.IGNORECASE)
+HEADLESS = re.compile("hidden_state|embed|pooler_output", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class TaskChoice:
                 raise
             return None, f"Judged by SQNR, although {self.evidence}: {error}"
         # An export may leave out the head that its config names.
-        if self.evidence and not task.reads_features and _HEADLESS.search(task.outputs[0]):
+        if self.evidence and not task.reads_features and HEADLESS.search(task.outputs[0]):
             return None, f"Judged by SQNR, although {self.evidence}: the model gives only features."
         because = f", because {self.evidence}" if self.evidence else ""
         reads = " ".join(filter(None, (", ".join(task.outputs), task.detail)))

@@ -45,3 +45,10 @@ def test_the_genai_config_of_variants_names_a_file_that_is_there():
     config = json.loads(Path("out/genai_config.json").read_text())
     assert config["model"]["decoder"]["filename"] == "onnx/model_q4.onnx"
     assert Path("out/onnx/model_q4.onnx").is_file()
+
+
+def test_variants_keep_their_config_after_a_plain_run_into_their_folder():
+    source = folders.causal(Path("source"))
+    for variants in ("q4", None):
+        quantize_cli.quantize(source, "texts.txt", variants=variants, **FAST)
+    assert section() == {"dtype": "q4"}

@@ -103,3 +103,18 @@ def test_a_manifest_does_not_lead_out_of_its_folder(source):
     Path("out", MANIFEST).write_text(json.dumps(manifest))
     quantize()
     assert (source / "README.md").is_file()
+
+
+def test_an_earlier_runs_samples_settings_and_statistics_are_not_published(source, cli):
+    folders.sentences(source / "tickets.txt")
+    (source / "onnx/model.onnx").chmod(0o600)
+    saving = "--save-config", source / "run.toml", "--stats", source / "ranges.gz"
+    for more in (("--data", source / "tickets.txt", *saving), ("--data", "texts.txt")):
+        assert cli(source, "-o", "out", "--effort", "fast", *more).returncode == 0
+    assert set(os.listdir(source)) - set(os.listdir("out")) == {
+        "tickets.txt",
+        "run.toml",
+        "ranges.gz",
+    }
+    assert "tickets" not in Path("out", MANIFEST).read_text()
+    assert MODEL.stat().st_mode & 0o777 == 0o600

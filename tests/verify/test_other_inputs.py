@@ -99,12 +99,21 @@ def is_query(node):
     return is_op(node.outputs[0].consumers()[0], "Reshape")
 
 
-def test_ranges_that_hold_only_for_the_samples_length_pass_no_gate():
+def summed_over_time():
     n = net()
-    x = n.op("Abs", n.input("x", (1, "frames", 32)))
-    y = n.dense(n.op("Pow", n.op("ReduceSum", x, (1,)), 3.0))
-    case = n.done(y, (1, 1, 32), lambda _: {"x": n.noise(1, 400, 32)})
-    (gate,) = run(case, min_sqnr=15, effort="fast").result.gates
+    y = n.dense(n.op("ReduceSum", n.op("Abs", n.input("x", (1, "frames", 32))), (1,)))
+    return n.done(y, (1, 1, 32), lambda _: {"x": n.noise(1, 400, 32)})
+
+
+def test_a_layer_that_reads_a_sum_over_time_gets_no_fixed_range():
+    done = run(summed_over_time())
+    done.samples = [{"x": np.tile(done.samples[0]["x"], (1, 20, 1))}]
+    assert done.precisions == ["per-token"] and done.sqnr_db() > 30
+
+
+def test_ranges_that_hold_only_for_the_samples_length_pass_no_gate(monkeypatch):
+    monkeypatch.setattr("quantize_cli.stages.plan.growing", lambda *_: ())
+    (gate,) = run(summed_over_time(), min_sqnr=15, effort="fast").result.gates
     assert not gate.passed and "a longer input ('x' of 800" in gate.message
 
 

@@ -57,10 +57,11 @@ def _from_table(path: Path, context: Context) -> list[Passage]:
 
 
 def _name_columns(table: Table, context: Context) -> Table:
-    """No name was recognised: a first row with no number above rows with one is a header."""
-    first, *rest = (any(map(is_number, row.cells)) for row in table.rows[:20])
-    if not first and rest and all(rest):
-        return table.with_header()
+    """No name was recognised: a first row is a header if only it lacks numbers, or phrases."""
+    for is_data in (is_number, lambda cell: table.width > 1 and " " in cell):
+        first, *rest = (any(map(is_data, row.cells)) for row in table.rows[:20])
+        if not first and rest and all(rest) and not any(map(is_number, table.rows[0].cells)):
+            return table.with_header()
     context.notes.append(f"{table.path}: no header was recognised, so every row is a sample.")
     return Table(table.path, tuple(str(i + 1) for i in range(table.width)), table.rows)
 

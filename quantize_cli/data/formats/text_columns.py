@@ -50,7 +50,8 @@ def text_columns(
             f"pair. Give --text-column NAME, or FIRST,SECOND for pairs, from: {listed}."
         )
     if len(names) > 1:
-        context.notes.append(f"{path}: text is from column {' paired with '.join(chosen)}.")
+        joint = " and, as samples of its own, " if context.splits_pairs else " paired with "
+        context.notes.append(f"{path}: text is from column {joint.join(chosen)}.")
     return chosen
 
 

@@ -106,6 +106,11 @@ def test_a_second_text_is_never_left_out_unasked(read, name, content):
         read(name, content)
 
 
+def test_a_header_of_unusual_names_is_offered_by_name(read):
+    with pytest.raises(InputError, match="from: anchor, positive"):
+        read("a.csv", "anchor,positive\na a,b b\n")
+
+
 def test_columns_about_a_text_are_no_second_text(read):
     table = "id,text,label_text,date,topic\nd1,a,very good,3 May,sport\n"
     assert ids(read("a.csv", table)) == [[2, 4, 3]]
