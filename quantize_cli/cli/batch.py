@@ -19,7 +19,7 @@ from quantize_cli.recipe.values import suggestion
 from quantize_cli.recipe.variants import VARIANTS
 from quantize_cli.result import Result
 from quantize_cli.support.atomic import check_writable, write_atomically
-from quantize_cli.support.ownership import BLANK, make_way, refuse_theirs, sealed, standing_of
+from quantize_cli.support.ownership import BLANK, make_way, ownership_of, refuse_theirs, sealed
 
 _OTHER_NAME = "Remove it, or give --save-config another name."
 _COMMANDS = ("inspect", "compare", "analyze")
@@ -101,7 +101,7 @@ def _plan(
         check_writable(written[-1].path)
     refuse_losses(written, models, settings)
     if "save_config" in settings:
-        refuse_theirs(written[-1].path, standing_of(written[-1].path), _OTHER_NAME)
+        refuse_theirs(written[-1].path, ownership_of(written[-1].path), _OTHER_NAME)
     return outputs
 
 

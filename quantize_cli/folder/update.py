@@ -14,11 +14,11 @@ from quantize_cli.graph.load import external_files
 from quantize_cli.support import atomic
 from quantize_cli.support.files import hash_file
 from quantize_cli.support.ownership import (
-    Standing,
+    Ownership,
     backup_note,
     backup_of,
+    ownership_of,
     refuse_theirs,
-    standing_of,
 )
 
 _WEIGHTS = re.compile(r"\.onnx$|[._]data(_\d+)?$")
@@ -44,16 +44,16 @@ class Earlier:
         others = (x for x in self.files if x.suffix == ".onnx" and x.name not in names)
         return [file for file in others if self.is_current(self.folder / file)]
 
-    def standing(self, file: Path) -> Standing:
+    def ownership(self, file: Path) -> Ownership:
         path = self.folder / file
         if not os.path.lexists(path):
-            return Standing.ABSENT
+            return Ownership.ABSENT
         if path.is_file() and hash_file(path) == self.files.get(file):
-            return Standing.OURS
-        if file.suffix == ".onnx" and standing_of(path) is Standing.OURS:
-            return Standing.OURS  # A run was killed before it could list it.
+            return Ownership.OURS
+        if file.suffix == ".onnx" and ownership_of(path) is Ownership.OURS:
+            return Ownership.OURS  # A run was killed before it could list it.
         is_unsealed = self.files.get(file, "") is None and path.is_file()
-        return Standing.UNSEALED if is_unsealed else Standing.THEIRS
+        return Ownership.UNSEALED if is_unsealed else Ownership.THEIRS
 
 
 @dataclass
@@ -67,9 +67,9 @@ class Update:
 
     def write(self, file: Path, checksum: str | None) -> None:
         """Raises InputError where the user's file is in the way. None is for one yet to be made."""
-        path, standing = self.earlier.folder / file, self.earlier.standing(file)
+        path, ownership = self.earlier.folder / file, self.earlier.ownership(file)
         self.manifest[file] = checksum
-        if standing in (Standing.UNSEALED, Standing.THEIRS):
+        if ownership in (Ownership.UNSEALED, Ownership.THEIRS):
             if path.is_file() and hash_file(path) == checksum:
                 return
             # An edit stands while what it was made on has not changed. A model card's always does.
@@ -77,8 +77,8 @@ class Update:
             if file.suffix == ".md" or (is_same and not _WEIGHTS.search(file.name)):
                 self.edited.append(file)
                 return
-        refuse_theirs(path, standing, _REMEDY)
-        self.backed_up += [file] * (standing is Standing.UNSEALED)
+        refuse_theirs(path, ownership, _REMEDY)
+        self.backed_up += [file] * (ownership is Ownership.UNSEALED)
         self.put.append(file)
 
     def clear(self) -> None:
@@ -89,11 +89,11 @@ class Update:
             stays = (x for x in earlier.files if x == model or earlier.folder / x in data)
             self.manifest = {x: earlier.files[x] for x in stays} | self.manifest
         for file in (x for x in earlier.files if x not in self.manifest):
-            standing = earlier.standing(file)
+            ownership = earlier.ownership(file)
             if file.suffix == ".onnx":  # A loader could take it for the new model.
-                refuse_theirs(earlier.folder / file, standing, _REMEDY)
-                self.backed_up += [file] * (standing is Standing.UNSEALED)
-            self.removed += [file] * (standing is Standing.OURS)
+                refuse_theirs(earlier.folder / file, ownership, _REMEDY)
+                self.backed_up += [file] * (ownership is Ownership.UNSEALED)
+            self.removed += [file] * (ownership is Ownership.OURS)
 
     def apply(self, draft: Path, samples: Collection[str]) -> list[str]:
         """All of it or, after an error, none. Returns notes on what it did besides writing."""

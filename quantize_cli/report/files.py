@@ -9,7 +9,7 @@ from quantize_cli.report.markdown import render_markdown
 from quantize_cli.report.page import render_html
 from quantize_cli.result import Result
 from quantize_cli.support.atomic import check_writable, write_atomically
-from quantize_cli.support.ownership import BLANK, make_way, refuse_theirs, sealed, standing_of
+from quantize_cli.support.ownership import BLANK, make_way, ownership_of, refuse_theirs, sealed
 
 _OTHER_NAME = "Remove it, or give --report another name."
 _RENDERERS = {".json": render_json, ".md": render_markdown, ".html": render_html}
@@ -23,7 +23,7 @@ def check_report_path(path: Path) -> None:
             f"End the name with one of {', '.join(_RENDERERS)}."
         )
     check_writable(path)
-    refuse_theirs(path, standing_of(path), _OTHER_NAME)
+    refuse_theirs(path, ownership_of(path), _OTHER_NAME)
 
 
 def write_report(path: Path, results: Sequence[Result]) -> None:

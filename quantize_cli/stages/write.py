@@ -16,7 +16,7 @@ from quantize_cli.graph.save import Staged, staged
 from quantize_cli.recipe.variants import VARIANTS, place_of
 from quantize_cli.result import Result
 from quantize_cli.support import atomic
-from quantize_cli.support.ownership import make_way, refuse_theirs, standing_of
+from quantize_cli.support.ownership import make_way, ownership_of, refuse_theirs
 
 _REMEDY = "Move it away, or choose another place with --output or --output-dir."
 
@@ -105,7 +105,7 @@ def destination_for(
     if not isinstance(source, FolderSource):
         files = FileDestination(source, output, is_named)
         for path in dict.fromkeys(x for variant in variants for x in files.in_the_way(variant)):
-            refuse_theirs(path, standing_of(path), _REMEDY)
+            refuse_theirs(path, ownership_of(path), _REMEDY)
         yield files
         return
     is_current = partial(is_made_from, source)

@@ -33,7 +33,7 @@ _MODEL_SIGNATURE = rb"quantize\.version"
 STATISTICS_SIGNATURE = b'{"kind":"quantize-statistics"'
 
 
-class Standing(enum.Enum):
+class Ownership(enum.Enum):
     ABSENT = enum.auto()
     OURS = enum.auto()
     UNSEALED = enum.auto()
@@ -46,19 +46,21 @@ def sealed(text: str) -> bytes:
     return before + hashlib.sha256(before).hexdigest().encode() + after
 
 
-def standing_of(path: Path) -> Standing:
+def ownership_of(path: Path) -> Ownership:
     """An empty file counts as absent, as one from `mktemp` does."""
     with explaining(path):
         if not path.is_symlink() and (not path.exists() or not path.stat().st_size):
-            return Standing.ABSENT
+            return Ownership.ABSENT
         if not path.is_file():
-            return Standing.THEIRS
+            return Ownership.THEIRS
         start, end = _ends(path)
         if seal := _SEAL.search(end):
             is_same = _checksum(path, len(end) - seal.start(1)) == seal[1].decode()
-            return Standing.OURS if is_same else Standing.THEIRS
+            return Ownership.OURS if is_same else Ownership.THEIRS
     was_sealed = re.search(rb"checksum\W{1,4}[0-9a-f]{64}", end)
-    return Standing.UNSEALED if not was_sealed and _is_signed(path, start, end) else Standing.THEIRS
+    return (
+        Ownership.UNSEALED if not was_sealed and _is_signed(path, start, end) else Ownership.THEIRS
+    )
 
 
 def is_about_a_run(path: Path) -> bool:
@@ -68,8 +70,8 @@ def is_about_a_run(path: Path) -> bool:
     return path.suffix.lower() in _SIGNATURES and _is_signed(path, *_ends(path))
 
 
-def refuse_theirs(path: Path, standing: Standing, remedy: str) -> None:
-    if standing is Standing.THEIRS:
+def refuse_theirs(path: Path, ownership: Ownership, remedy: str) -> None:
+    if ownership is Ownership.THEIRS:
         raise InputError(
             f"{path}: is a file that quantize did not write, or that was changed since, so it is "
             f"not replaced. {remedy}"
@@ -78,9 +80,9 @@ def refuse_theirs(path: Path, standing: Standing, remedy: str) -> None:
 
 def make_way(path: Path, remedy: str) -> str | None:
     """Before a file is replaced or removed. Returns a note, if a copy of it had to be kept."""
-    standing = standing_of(path)
-    refuse_theirs(path, standing, remedy)
-    if standing is not Standing.UNSEALED:
+    ownership = ownership_of(path)
+    refuse_theirs(path, ownership, remedy)
+    if ownership is not Ownership.UNSEALED:
         return None
     with explaining(path):
         shutil.copy2(path, backup := backup_of(path))

@@ -75,7 +75,8 @@ def damage():
         (None, ["--method=minmax"], "ok"),
         (retrain, [], "ok"),
         (resample, [], "ok"),
-        (damage, [], "ok"),
+        (damage, [], "bad_input"),
+        (damage, ["-o", "model.int8.onnx"], "ok"),
     ],
 )
 def test_an_output_is_skipped_only_while_it_still_holds(cli, project, change, args, status):

@@ -17,7 +17,8 @@ JOB = ("model.onnx", *DATA, "--effort", "fast")
 def test_a_missed_gate_writes_the_reports_but_not_the_model(cli, project):
     Path("model.int8.onnx").write_text("earlier")
     reports = ["r.json", "r.md", "r.html"]
-    done = cli(*JOB, "--max-size", "1KB", *(f"--report={name}" for name in reports))
+    gate = "-o", "model.int8.onnx", "--max-size", "1KB"
+    done = cli(*JOB, *gate, *(f"--report={name}" for name in reports))
     assert done.returncode == 1
     assert re.search(r"error: --max-size missed: .* over the limit of 1,000", done.stderr)
     assert Path("model.int8.onnx").read_text() == "earlier"

@@ -105,7 +105,9 @@ def test_a_signal_leaves_the_earlier_output_and_nothing_else(
     Path("stop.py").write_text(SELF_SIGNALLING.format(number=int(number)))
     Path("model.int8.onnx").write_text("earlier")
     before = sorted(os.listdir())
-    done = run_quantize(*JOB, "--metric", "stop.py:score", preexec_fn=default_signals)
+    done = run_quantize(
+        *JOB, "-o", "model.int8.onnx", "--metric", "stop.py:score", preexec_fn=default_signals
+    )
     assert (done.returncode, done.stderr) == (code, "error: interrupted\n")
     assert Path("model.int8.onnx").read_text() == "earlier"
     assert sorted(os.listdir()) == before
@@ -121,7 +123,10 @@ def test_a_signal_that_lands_in_a_finalizer_still_stops_the_run(run_quantize, pr
 def test_a_full_disk_leaves_the_earlier_output_and_nothing_else(run_quantize, project, scratch):
     Path("model.int8.onnx").write_text("earlier")
     done = run_quantize(
-        *JOB, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        *JOB,
+        "-o",
+        "model.int8.onnx",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
     )
     assert done.returncode == 2
     assert "space" in done.stderr

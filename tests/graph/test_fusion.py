@@ -4,7 +4,7 @@ import pytest
 import quantize_cli
 from quantize_cli.graph.fusion.attention import with_fused_attention
 from quantize_cli.graph.prepare import prepare
-from quantize_cli.graph.save import write_checked
+from quantize_cli.graph.save import DataFiles, write_checked
 from quantize_cli.stages.load import load_model
 from tests.models import folders
 
@@ -12,7 +12,7 @@ from tests.models import folders
 def test_fused_attention_gives_the_same_logits_for_a_left_padded_batch_and_its_next_step(tmp_path):
     plain = folders.causal(tmp_path / "lm") / "model.onnx"
     fused, count = with_fused_attention(prepare(load_model(plain).model))
-    write_checked(fused, tmp_path / "fused.onnx")
+    write_checked(fused, tmp_path / "fused.onnx", DataFiles())
     assert count == 2
     assert not {"Softmax", "Neg", "Concat"} & {
         x.op_type for x in fused.graph if "present" in x.outputs[0].name or x.op_type != "Concat"

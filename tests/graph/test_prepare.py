@@ -76,7 +76,7 @@ def test_the_source_is_left_alone_and_its_interface_is_kept(name):
     constants = {tensor.name for tensor in proto.graph.initializer}
     assert list(result.graph.input) == [v for v in proto.graph.input if v.name not in constants]
     assert result.graph.output == proto.graph.output
-    assert result.metadata_props == proto.metadata_props
+    assert result.metadata_props[:-1] == list(proto.metadata_props)  # The last is its checksum.
     assert (result.doc_string, result.graph.doc_string) == ("model", "graph")
     assert result.producer_name == "someone"
 
