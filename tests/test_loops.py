@@ -176,7 +176,7 @@ def test_a_language_model_is_judged_through_its_cache(layout, weights, tmp_path,
     surprise = -np.take_along_axis(after[:, :-1], rows[:, 1:, None], -1).mean()
     assert result.task.quantized_score == pytest.approx(np.exp(surprise), rel=0.01)
     written = op_types(output / "model.onnx")
-    assert ("GroupQueryAttention" if layout is folders.genai else "MultiHeadAttention") in written
+    assert "GroupQueryAttention" in written
     assert ("MatMulNBits" in written) == (weights == "int4")
     assert result.refinements["tied table"] == 1
     assert result.quantized_share == 1

@@ -56,7 +56,7 @@ def prepared(
         baseline = _pinned(baseline, driver.calls(source, every), fmt.target.name)
     baseline = _folded(baseline, fmt)
     if fmt.own_operators:
-        baseline = _fused(baseline)
+        baseline = _fused(baseline, fmt)
     model, witness, notes, pruned = baseline.model, baseline.witness, baseline.notes, None
     feed = next(iter(driver.calls(model, every[:1])), None)
     if feed and pruning.prune_tokens is not None:
@@ -85,14 +85,16 @@ def _pinned(start: Baseline, feeds: Sequence[Feed], target: str) -> Baseline:
     return replace(start, model=model, notes=(*start.notes, note))
 
 
-def _fused(start: Baseline) -> Baseline:
-    model, count = with_fused_attention(start.model)
+def _fused(start: Baseline, fmt: Format) -> Baseline:
+    # transformers.js 3.8 gives GroupQueryAttention no mask, and a branch would stay in float32.
+    branches = not (fmt.target.for_transformers_js or fmt.half)
+    model, count = with_fused_attention(start.model, branches)
     if not count:
         return start
     if not start.witness.agrees(model):
         note = "Fusing the attention changed the float outputs, so it was left as exported."
         return replace(start, notes=(*start.notes, note))
-    note = f"The attention of {count} layers is fused into MultiHeadAttention, exactly in float."
+    note = f"The attention of {count} layers is fused, with the same outputs in float."
     return replace(start, model=model, notes=(*start.notes, note))
 
 

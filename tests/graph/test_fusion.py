@@ -9,21 +9,24 @@ from quantize_cli.stages.load import load_model
 from tests.models import folders
 
 
-def test_fused_attention_gives_the_same_logits_for_a_left_padded_batch_and_its_next_step(tmp_path):
+@pytest.mark.parametrize("branches", [False, True])
+def test_fused_attention_gives_the_same_logits_for_a_left_padded_batch_and_its_next_steps(
+    tmp_path, branches
+):
     plain = folders.causal(tmp_path / "lm") / "model.onnx"
-    fused, count = with_fused_attention(prepare(load_model(plain).model))
+    fused, count = with_fused_attention(prepare(load_model(plain).model), branches)
     write_checked(fused, tmp_path / "fused.onnx", DataFiles())
     assert count == 2
     assert not {"Softmax", "Neg", "Concat"} & {
         x.op_type for x in fused.graph if "present" in x.outputs[0].name or x.op_type != "Concat"
     }
-    ids = np.random.default_rng(0).integers(10, folders.WORDS, (3, 9))
-    mask = (np.arange(9) >= np.array([[0], [3], [6]])).astype(np.int64)
+    ids = np.random.default_rng(0).integers(10, folders.WORDS, (3, 11))
+    mask = (np.arange(11) >= np.array([[0], [3], [6]])).astype(np.int64)
     places = (mask.cumsum(1) - 1).clip(0)
 
     def last_logits(path):
         loaded, cache, found = folders.session(path), {}, []
-        for part in (slice(0, 8), slice(8, 9)):
+        for part in (slice(0, 7), slice(7, 8), slice(8, 11)):
             known = {
                 "input_ids": ids[:, part],
                 "attention_mask": mask[:, : part.stop],

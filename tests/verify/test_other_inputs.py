@@ -96,7 +96,7 @@ def test_a_cache_that_takes_only_single_tokens_is_found(sabotage, tmp_path):
 
 
 def is_query(node):
-    return is_op(node.outputs[0].consumers()[0], "Reshape")
+    return any(is_op(x, "Reshape") for x in node.outputs[0].consumers())
 
 
 def summed_over_time():
