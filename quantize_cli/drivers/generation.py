@@ -49,7 +49,7 @@ class Generation(ManyCalls):
         if ENCODER not in self.files:
             return frozenset()
         ids = {f"{stem}/input_ids" for stem in self.files if stem != ENCODER}
-        return computed_from(x for x in model.graph.inputs if x.name in ids)
+        return computed_from(model, (x for x in model.graph.inputs if x.name in ids))
 
     def answer(self, callees: Callees, sample: Feed) -> Feed:
         state, rows = self._prompted(callees, sample)

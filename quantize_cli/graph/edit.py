@@ -48,13 +48,20 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
     return readers[0]
 
 
-def computed_from(sources: Iterable[ir.Value]) -> frozenset[str]:
+def computed_from(model: ir.Model, sources: Iterable[ir.Value]) -> frozenset[str]:
     """The nodes that these values reach, other than through their shapes."""
+    bodies = ((node, body) for node in model.graph.all_nodes() for body in subgraphs(node))
+    handed_out = {
+        inner: outer
+        for node, body in bodies
+        for inner, outer in zip(reversed(body.outputs), reversed(node.outputs), strict=False)
+    }
     reached, pending = set[ir.Node](), list(sources)
     while pending:
         readers = {x for x in pending.pop().consumers() if not is_op(x, "Shape", "Size")} - reached
         reached |= readers
-        pending += [value for node in readers for value in node.outputs]
+        made = [value for node in readers for value in node.outputs]
+        pending += made + [handed_out[value] for value in made if value in handed_out]
     return frozenset(map(name_of, reached))
 
 
