@@ -1,5 +1,6 @@
 """Makes the configs of an output folder describe the files that are really in it."""
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,7 +31,7 @@ def describe(draft: Path, source: FolderSource, models: Mapping[Path, Path], for
     names = {x.name: x for x in placed}
     dtypes = [n for n, end in _SUFFIXES.items() if all(f"{x}{end}.onnx" in names for x in stems)]
     old = {x: read_config(draft / x) for x in REWRITTEN if (draft / x).is_file()}
-    new = {path.name: json.loads(json.dumps(config)) for path, config in old.items()}
+    new = {path.name: copy.deepcopy(config) for path, config in old.items()}
     # In a browser, the loader asks for the variant q8 unless it is told otherwise.
     had_q8 = any(
         (source.path / VARIANTS["q8"].path_of(x.file)).exists() for x in source.parts.values()

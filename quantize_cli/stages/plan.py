@@ -25,9 +25,8 @@ def planned(baseline: Baseline, scope: Scope, fmt: Format, retry: bool = False) 
     if PRECISIONS[most_exact := fmt.target.steps[-1]].is_float:
         reasons, spectral = spectral | reasons, {}
     choices = first_choices(model, layers, fmt, reasons)
-    choices |= {
-        n: Choice(most_exact, x) for n, x in spectral.items() if n in layers.keys() - reasons
-    }
+    included = layers.keys() - reasons
+    choices |= {name: Choice(most_exact, why) for name, why in spectral.items() if name in included}
     choices |= _for_any_length(baseline, layers, choices, fmt)
     excluded = frozenset(reasons).union(name for name in overrides.precision if name not in layers)
     precautions = {name: x for name, x in choices.items() if x.precaution and retry}

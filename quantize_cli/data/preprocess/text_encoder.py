@@ -24,7 +24,7 @@ class TextEncoder:
         self.settings = settings = text_settings(self.tokenizer, context)
         self.is_causal = _is_causal(context, closes_text=bool(self.tokenizer.closing))
         # SigLIP reads its last position, and is given no mask even by an export that takes one.
-        self._sees_padding = str(settings.model.get("model_type")).startswith("siglip")
+        self._sees_padding = settings.is_siglip
         is_masked = "mask" in self._roles.values() and not self._sees_padding
         asked, fixed = options.max_length, fixed_size(ids, -1)
         if options.pad_to is not None:

@@ -42,6 +42,10 @@ class TextSettings:
         return min(usable, default=LONGEST)
 
     @property
+    def is_siglip(self) -> bool:
+        return str(self.model.get("model_type")).startswith("siglip")
+
+    @property
     def pad_token(self) -> str | None:
         token = self.tokens.get("pad_token")
         token = token.get("content") if isinstance(token, dict) else token
@@ -63,7 +67,7 @@ class TextSettings:
         """What texts are padded to, for a model that cannot tell padding from text."""
         strategy = self.tokenizer.padding.get("strategy")
         if str(self.model.get("model_type")).startswith(_PADDED_TO_THE_END):
-            return self._full_length()
+            return int(self.model.get("max_position_embeddings") or (64 if self.is_siglip else 77))
         if isinstance(strategy, dict) and isinstance(strategy.get("Fixed"), int):
             return int(strategy["Fixed"])
         if self.pad_token is None and self.model.get("pad_token_id") is None:
@@ -73,10 +77,6 @@ class TextSettings:
             "files do not say how far texts are padded in use. Give --pad-to LENGTH, or "
             "--pad-to none if each text runs unpadded."
         )
-
-    def _full_length(self) -> int:
-        is_siglip = str(self.model.get("model_type")).startswith("siglip")
-        return int(self.model.get("max_position_embeddings") or (64 if is_siglip else 77))
 
     def pad_id(self, asked: str | None, is_masked: bool, where: object) -> int:
         if (token := asked or self.pad_token) is not None:
