@@ -10,9 +10,9 @@ import tomli_w
 
 from quantize_cli.cli.flags import FLAGS, GROUP_OF, Flag
 from quantize_cli.errors import InputError
+from quantize_cli.recipe.task_names import LAYOUTS
 from quantize_cli.recipe.values import suggestion
 from quantize_cli.support.files import parse_toml
-from quantize_cli.tasks import LAYOUTS
 
 CHOICES = "choices"
 _KEYS = {name.replace("_", "-"): flag for name, flag in FLAGS.items() if name != "config"}

@@ -5,8 +5,8 @@ from typing import Any
 
 from quantize_cli.recipe import values
 from quantize_cli.recipe.keywords import READERS
+from quantize_cli.recipe.task_names import LAYOUTS
 from quantize_cli.recipe.variants import VARIANTS, read_variants
-from quantize_cli.tasks import LAYOUTS
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from quantize_cli.data.describe import describe
 from quantize_cli.data.idle_options import refuse_idle_options
 from quantize_cli.data.sample import Context, DataSource, Samples, feeds_of
-from quantize_cli.data.scoring.choose import choose_scoring, scoring_from_samples
+from quantize_cli.data.scoring import ChooseScoring, Scoring
 from quantize_cli.data.selection import (
     Pick,
     Selection,
@@ -26,7 +25,6 @@ from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.recipe.files import stem_of
 from quantize_cli.recipe.resolve import DataOptions
 from quantize_cli.support.files import DEFAULT_FOLDER
-from quantize_cli.tasks.task import Task
 
 MAX_STREAMED_EVALUATION = 50_000
 
@@ -82,19 +80,21 @@ def open_pools(data: DataSource | None, eval_data: DataSource | None, context: C
     return Pools(pool, evaluation, context)
 
 
-def divided(pools: Pools, task: Task[Any] | None = None) -> Samples:
+def divided(pools: Pools, choose_scoring: ChooseScoring, *, has_task: bool) -> Samples:
     pool, context, options = pools.data, pools.context, pools.context.options
     if pools.evaluation is not None:
-        return _evaluated(None if options.compares else pool, pools.evaluation, context, task)
+        scoring = choose_scoring(pools.evaluation, context, evaluates=True)
+        return _evaluated(None if options.compares else pool, pools.evaluation, context, scoring)
     if options.needs_score:
         raise _no_metric()
     if pool is None:
         pool = Pool("made-up values", made_up(_TIMING_SAMPLES, context), synthetic=True)
         check = in_order(spread(pool.samples, _TIMING_SAMPLES, options.seed))
         return _samples(Selection([], check, held_out=True), pool, pool, context)
-    chosen = hold_out(pool.samples, context, for_task=task is not None)
-    scoring = scoring_from_samples(pool, context, task)
-    metric = scoring.metric_for(chosen.check) if scoring else None
+    chosen = hold_out(pool.samples, context, for_task=has_task)
+    scoring = None if pool.synthetic else choose_scoring(pool, context, evaluates=False)
+    # Only a score that needs no labels, such as perplexity.
+    metric = scoring.metric_for(chosen.check) if scoring and not scoring.labelled else None
     return replace(_samples(chosen, pool, pool, context), metric=metric)
 
 
@@ -113,10 +113,9 @@ def _open(source: DataSource | None, context: Context, label: str) -> Pool | Non
 
 
 def _evaluated(
-    pool: Pool | None, evaluation: Pool, context: Context, task: Task[Any] | None
+    pool: Pool | None, evaluation: Pool, context: Context, scoring: Scoring | None
 ) -> Samples:
     options = context.options
-    scoring = choose_scoring(evaluation, context, task)
     if scoring is None and options.needs_score:
         raise _no_metric()
     count = len(evaluation.samples) if scoring and scoring.labelled else options.samples

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from quantize_cli.data.preprocess.geometry import Landing
 from quantize_cli.drivers.state import State
@@ -16,7 +16,8 @@ from quantize_cli.numerics.tensors import Array, Feed, TensorSpec, hash_feed
 from quantize_cli.recipe.resolve import DataOptions
 from quantize_cli.support.files import read_config
 from quantize_cli.support.lazy import Lazy
-from quantize_cli.tasks.task import Loop, Metric
+
+Loop: TypeAlias = Literal["causal", "encoder-decoder", "user"]
 
 
 class UnfedInputs(InputError):
@@ -117,6 +118,21 @@ class Context:
     def config(self, name: str) -> dict[str, Any]:
         path = self.beside_model(name)
         return read_config(path) if path else {}
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A score from labels or the user's function. It gets the answer to each sample, in order."""
+
+    name: str
+    score: Callable[[Sequence[Feed]], float]
+    higher_is_better: bool = True
+    review: Callable[[Sequence[Feed]], Metric] | None = None
+    """Holds the labels against the float model's answers, and gives the metric to use."""
+    note: str | None = None
+    doubt: str | None = None
+    """Why a drop in this score would prove nothing."""
+    error_rate: bool = False
 
 
 @dataclass(frozen=True)

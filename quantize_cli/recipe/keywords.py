@@ -12,6 +12,7 @@ from quantize_cli.plan.targets import TARGETS
 from quantize_cli.recipe import values
 from quantize_cli.recipe.effort import EFFORTS
 from quantize_cli.recipe.options import Form, Options, PruneOptions, PruneScore, Resize
+from quantize_cli.recipe.task_names import LAYOUTS, TASK_NAMES
 from quantize_cli.recipe.values import (
     OneOf,
     ValueReader,
@@ -23,7 +24,6 @@ from quantize_cli.recipe.values import (
     text,
     whole,
 )
-from quantize_cli.tasks import LAYOUTS, TASK_NAMES
 
 StrPath: TypeAlias = str | os.PathLike[str]
 _Names: TypeAlias = str | Sequence[str]

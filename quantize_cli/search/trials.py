@@ -6,13 +6,13 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from quantize_cli.data.sample import Metric
 from quantize_cli.drivers.answers import kept
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.prune.replay import replaying, with_decisions
 from quantize_cli.runtime.session import Optimize
 from quantize_cli.tasks.judge import Judge, MakeJudge, Standing
-from quantize_cli.tasks.task import Metric
 
 
 @dataclass(frozen=True)

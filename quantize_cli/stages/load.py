@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from quantize_cli.data.companions import setup_from
 from quantize_cli.data.fresh_states import fresh_states, in_sequences
 from quantize_cli.data.load import Pools, context_for, divided, open_pools
 from quantize_cli.data.sample import Context, DataSource, Samples, UnfedInputs
@@ -37,6 +36,8 @@ from quantize_cli.stages.loops import (
     user_driver,
 )
 from quantize_cli.tasks.choose import HEADLESS, choose_task
+from quantize_cli.tasks.companions import setup_from
+from quantize_cli.tasks.labels.choose import choose_scoring
 from quantize_cli.tasks.task import Task, TaskSetup
 from quantize_cli.verify.equivalence import witness_of
 
@@ -115,7 +116,7 @@ def _of_many_calls(
             context.notes.append(note)
     if isinstance(driver, Generation):
         driver = replace(driver, judges_words=task is not None and task.reads_text)
-    return Workload(divided(pools, task), driver, setup, task)
+    return Workload(_divided(pools, task), driver, setup, task)
 
 
 def _refuse_single_call_options(recipe: Recipe) -> None:
@@ -180,7 +181,11 @@ def _of_one_file(
         )
     read = tuple(spec for spec in judged if spec.name not in unread)
     pools = replace(pools, context=replace(pools.context, outputs=read))
-    return Workload(divided(pools, task), driver, setup, task)
+    return Workload(_divided(pools, task), driver, setup, task)
+
+
+def _divided(pools: Pools, task: Task[Any] | None) -> Samples:
+    return divided(pools, partial(choose_scoring, task), has_task=task is not None)
 
 
 def _opened(

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from quantize_cli.data.formats.user_code import line_in, load_function, running
+from quantize_cli.data.preprocess.configs import named_architecture
 from quantize_cli.data.preprocess.tokenizer import Tokenizer
-from quantize_cli.data.sample import Context, is_embedder
+from quantize_cli.data.sample import Context, Loop, is_embedder
 from quantize_cli.drivers.decoder import CacheSizes, cache_windows, is_cache, unknown_inputs
 from quantize_cli.drivers.generation import ENCODER, Generation
 from quantize_cli.drivers.greedy import greedy_from
@@ -22,7 +23,6 @@ from quantize_cli.graph.parts import parts_of
 from quantize_cli.numerics.tensors import TensorSpec
 from quantize_cli.runtime.session import Machine, RunError
 from quantize_cli.support.files import read_config
-from quantize_cli.tasks.task import Loop, TaskSetup
 
 _TOKENS = (TensorSpec("input_ids", np.dtype(np.int64), ("batch", "tokens")),)
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
@@ -119,7 +119,7 @@ def _model_settings(context: Context) -> dict[str, Any]:
 
 def _names_causal(folder: Path) -> bool:
     config = read_config(folder / "config.json") if (folder / "config.json").is_file() else {}
-    return TaskSetup(config=config).architecture(*_CAUSAL) is not None
+    return named_architecture(config, *_CAUSAL) is not None
 
 
 def _files(source: Source) -> dict[str, Path]:

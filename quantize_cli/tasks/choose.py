@@ -1,13 +1,15 @@
 """Which task judges a model: the one named, or one for which there is hard evidence."""
 
 import contextlib
+import importlib
 import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Feed
-from quantize_cli.tasks import TASK_NAMES, task_named
+from quantize_cli.recipe.task_names import TASK_NAMES
+from quantize_cli.tasks import kinds
 from quantize_cli.tasks.boxes.decoders import layout_flags
 from quantize_cli.tasks.task import Task, TaskSetup
 
@@ -34,6 +36,11 @@ class TaskChoice:
         because = f", because {self.evidence}" if self.evidence else ""
         reads = " ".join(filter(None, (", ".join(task.outputs), task.detail)))
         return task, f"Judged as --task {self.name}{because}. It reads {reads}."
+
+
+def task_named(name: str) -> type[Task[Any]]:
+    task: type[Task[Any]] = importlib.import_module(f"{kinds.__name__}.{name}").TASK
+    return task
 
 
 def choose_task(asked: str, setup: TaskSetup) -> TaskChoice:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from quantize_cli.data.sample import Metric
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.affine import decibels
 from quantize_cli.numerics.tensors import Feed
@@ -15,7 +16,7 @@ from quantize_cli.result import Agreement, Exhibit, OutputQuality, TaskScore
 from quantize_cli.support.lazy import Lazy
 from quantize_cli.tasks.intervals import interval
 from quantize_cli.tasks.signal import Signal
-from quantize_cli.tasks.task import Metric, Tally, Task, TaskSetup, row_of_batch, total_of
+from quantize_cli.tasks.task import Tally, Task, TaskSetup, row_of_batch, total_of
 
 _EXHIBITS = 4  # More make the report longer, and show the same faults.
 

@@ -6,31 +6,20 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from quantize_cli.data.preprocess.configs import named_architecture
+from quantize_cli.data.sample import Context, Loop
+from quantize_cli.data.scoring import Scoring
+from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
+from quantize_cli.tasks.labels.metrics import class_scoring
 
 Item = TypeVar("Item")
-Loop: TypeAlias = Literal["causal", "encoder-decoder", "user"]
-
-
-@dataclass(frozen=True)
-class Metric:
-    """A score from labels or the user's function. It gets the answer to each sample, in order."""
-
-    name: str
-    score: Callable[[Sequence[Feed]], float]
-    higher_is_better: bool = True
-    review: Callable[[Sequence[Feed]], Metric] | None = None
-    """Holds the labels against the float model's answers, and gives the metric to use."""
-    note: str | None = None
-    doubt: str | None = None
-    """Why a drop in this score would prove nothing."""
-    error_rate: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,12 +48,7 @@ class TaskSetup:
     writes_text: bool = False
 
     def architecture(self, *endings: str) -> str | None:
-        """As evidence of a task: the config's architecture, if it has one of these endings."""
-        names = self.config.get("architectures")
-        for name in map(str, names if isinstance(names, list) else ()):
-            if name.endswith(endings):
-                return f"config.json names the architecture {name}"
-        return None
+        return named_architecture(self.config, *endings)
 
     def ultralytics(self, task: str) -> str | None:
         is_theirs = "ultralytics" in self.metadata.get("author", "").lower()
@@ -141,6 +125,10 @@ class Task(ABC, Generic[Item]):
     @abstractmethod
     def panel(self, item: Item, other: Item, feed: Feed) -> Panel:
         """One side of a comparison in the HTML report. `feed` is that of the item's row alone."""
+
+    def scoring(self, pool: Pool, context: Context) -> Scoring | None:
+        """The score against the pool's labels, if it has any. By default, top-1 on classes."""
+        return class_scoring(pool, context)
 
     def tallies(self, pairs: Iterable[tuple[Item, Item]]) -> list[Tally]:
         return [self.tally(exact, found) for exact, found in pairs]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.data.sample import Samples
+from quantize_cli.data.sample import Metric, Samples
 from quantize_cli.drivers.answers import kept
 from quantize_cli.drivers.driver import Driver, unusable_sample
 from quantize_cli.errors import InputError
@@ -27,7 +27,7 @@ from quantize_cli.support.lazy import chain, evenly
 from quantize_cli.support.progress import log
 from quantize_cli.tasks.choose import likely_flags
 from quantize_cli.tasks.judge import Judge
-from quantize_cli.tasks.task import Metric, Task, TaskSetup
+from quantize_cli.tasks.task import Task, TaskSetup
 from quantize_cli.verify.idle_inputs import Doubt, idle_input_doubts
 from quantize_cli.verify.stand_in import (
     arithmetic_for,

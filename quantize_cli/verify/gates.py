@@ -6,8 +6,8 @@ from functools import partial
 from quantize_cli.errors import InputError
 from quantize_cli.recipe.options import Gates
 from quantize_cli.recipe.resolve import Recipe
+from quantize_cli.recipe.task_names import TASK_NAMES
 from quantize_cli.result import Gate, Result
-from quantize_cli.tasks import TASK_NAMES
 from quantize_cli.verify.check import Check
 from quantize_cli.verify.stand_in import is_target
 

@@ -1,4 +1,4 @@
-from quantize_cli.tasks import task_named
+from quantize_cli.tasks.choose import task_named
 from quantize_cli.tasks.judge import Judge
 from quantize_cli.tasks.task import TaskSetup
 

@@ -8,7 +8,7 @@ import scipy.special
 import scipy.stats
 
 from quantize_cli import InputError
-from quantize_cli.tasks import TASK_NAMES
+from quantize_cli.recipe.task_names import TASK_NAMES
 from quantize_cli.tasks.choose import choose_task
 from quantize_cli.tasks.intervals import wilson
 from quantize_cli.tasks.task import TaskSetup

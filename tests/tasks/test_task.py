@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from quantize_cli.data.sample import Metric
 from quantize_cli.tasks.judge import Judge
-from quantize_cli.tasks.task import Metric
 
 
 @pytest.mark.parametrize(("higher_is_better", "drop"), [(True, -10), (False, 10)])

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from quantize_cli.data.formats.numbers import is_number
 from quantize_cli.data.formats.tables import INDEX_COLUMNS, LABEL_COLUMNS, column_key
+from quantize_cli.data.formats.wording import words_of
 from quantize_cli.data.sample import Context
 from quantize_cli.errors import InputError
-from quantize_cli.tasks.wording import words_of
 
 QUERIES = ("query", "querytext", "question")
 DOCUMENTS = ("document", "documents", "doc", "docs", "passage", "passages", "documenttext")

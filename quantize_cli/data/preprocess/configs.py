@@ -105,3 +105,12 @@ def _section(path: Path, values: dict[str, Any], sections: Sequence[str]) -> Pro
         if isinstance(values.get(name), dict):
             return ProcessorConfig(path, values[name])
     return None
+
+
+def named_architecture(config: Mapping[str, Any], *endings: str) -> str | None:
+    """As evidence for the user: the architecture in `config.json`, if it ends in one of these."""
+    names = config.get("architectures")
+    for name in map(str, names if isinstance(names, list) else ()):
+        if name.endswith(endings):
+            return f"config.json names the architecture {name}"
+    return None

@@ -6,11 +6,11 @@ from typing import Any
 
 from quantize_cli.data.formats.tables import column_key
 from quantize_cli.data.formats.text_columns import DOCUMENTS, QUERIES
+from quantize_cli.data.preprocess.configs import named_architecture
 from quantize_cli.data.preprocess.tokenizer import Tokenizer
 from quantize_cli.data.sample import Context
 from quantize_cli.errors import InputError
 from quantize_cli.support.files import read_config
-from quantize_cli.tasks.task import TaskSetup
 
 LONGEST = 512  # BERT's limit. Longer texts cost time and change few ranges.
 
@@ -54,14 +54,13 @@ class TextSettings:
     @property
     def pair_evidence(self) -> str | None:
         """Why the model is known to read two texts at once."""
-        setup = TaskSetup(config=self.model)
-        classifies = setup.architecture("ForSequenceClassification")
+        classifies = named_architecture(self.model, "ForSequenceClassification")
         if classifies and "entailment" in str(self.model.get("id2label")).lower():
             return "config.json names the label entailment"
         marks = {"sbert_ce_default_activation_function", "sentence_transformers"}
         if classifies and marks & self.model.keys():
             return "config.json describes a cross-encoder"
-        return setup.architecture("ForQuestionAnswering")
+        return named_architecture(self.model, "ForQuestionAnswering")
 
     def length_without_mask(self, where: object) -> int | None:
         """What texts are padded to, for a model that cannot tell padding from text."""

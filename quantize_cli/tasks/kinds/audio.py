@@ -5,10 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+from quantize_cli.data.formats.npy import open_npy
+from quantize_cli.data.readers.audio import READER
+from quantize_cli.data.sample import Context, Metric, Sample
+from quantize_cli.data.scoring import Scoring
+from quantize_cli.data.selection import Pick
+from quantize_cli.data.sources import Pool
+from quantize_cli.errors import InputError
 from quantize_cli.numerics.affine import decibels
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 from quantize_cli.tasks import drawing
+from quantize_cli.tasks.labels.truth import every_file, items, members
 from quantize_cli.tasks.task import Tally, Task, TaskSetup
 
 _WINDOW, _HOP = 512, 256
@@ -16,6 +24,7 @@ _RANGE_DB = 70  # Quieter bins than this, under a clip's peak, count as silence.
 _SAME_LEVEL = 1.12  # 1 dB. SI-SDR alone would pass a model that has fallen all but silent.
 _SHORTEST = 256  # Fewer values are more likely scores than sound.
 _NAMES = ("audio", "wav", "speech", "enhanced")
+_EXPECTED = "a folder of clean recordings or .npy waveforms, each named as its sample is"
 
 
 class Audio(Task[Array]):
@@ -66,6 +75,38 @@ class Audio(Task[Array]):
         heat = np.stack([1.6 * levels, 2 * levels - 0.9, np.sin(np.pi * levels) ** 2 / 2], axis=-1)
         picture = Image.fromarray((255 * heat.clip(0, 1)).astype(np.uint8)).resize((520, 200))
         return Panel(f"Spectrogram over {_RANGE_DB} dB, time to the right", drawing.jpeg(picture))
+
+    def scoring(self, pool: Pool, context: Context) -> Scoring | None:
+        """The SI-SDR to clean recordings."""
+        if (folder := context.options.labels) is None:
+            return None
+        files = every_file(folder, (*READER.suffixes, ".npy"), pool, _EXPECTED)
+
+        def clean(sample: Sample) -> Array:
+            path = files[sample.file]
+            if path.suffix.lower() == ".npy":
+                return open_npy(path)[...].ravel().astype(np.float64)
+            if sample.excerpt is None:
+                raise InputError(
+                    f"{path}: its sample is an array with no rate. Save it as .npy too."
+                )
+            return sample.excerpt(path).astype(np.float64)
+
+        def metric(picks: Sequence[Pick]) -> Metric:
+            def score(answers: Sequence[Feed]) -> float:
+                pairs = zip(items(self, answers, picks), map(clean, members(picks)), strict=True)
+                return float(np.mean([si_sdr(a[: len(b)], b[: len(a)]) for a, b in pairs]))
+
+            def review(answers: Sequence[Feed]) -> Metric:
+                doubt = (
+                    f"the float model's sound is unlike that in {folder}. Check that each pair of "
+                    "files starts at the same moment, and that the model adds no delay."
+                )
+                return Metric("SI-SDR (dB)", score, doubt=doubt if score(answers) < 0 else None)
+
+            return Metric("SI-SDR (dB)", score, review=review)
+
+        return Scoring(metric)
 
 
 def si_sdr(sound: Array, reference: Array) -> float:

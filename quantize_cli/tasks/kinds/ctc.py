@@ -1,6 +1,7 @@
 """Text from a picture or from speech, by connectionist temporal classification."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,10 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from quantize_cli.data.sample import Context
+from quantize_cli.data.scoring import Scoring
+from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 from quantize_cli.tasks import decisions, drawing
+from quantize_cli.tasks.labels.transcripts import error_rate_scoring
 from quantize_cli.tasks.signal.views import FEATURES
 from quantize_cli.tasks.task import Tally, Task, TaskSetup
 
@@ -76,6 +81,23 @@ class Ctc(Task[Transcript]):
     def panel(self, item: Transcript, other: Transcript, feed: Feed) -> Panel:
         picture = drawing.jpeg(drawing.shown(feed, self.setup.bgr))
         return replace(decisions.differing("", item.text, other.text), picture=picture)
+
+    def scoring(self, pool: Pool, context: Context) -> Scoring | None:
+        """The character error rate against transcripts."""
+        if (path := context.options.labels) is None:
+            return None
+        if not self.alphabet:
+            raise InputError(
+                f"--labels {path}: text needs the model's alphabet. Give --alphabet FILE."
+            )
+        letters = "".join(self.alphabet)
+        # A model that writes only one case is not wrong where the transcript has the other.
+        fold = str.upper if letters.isupper() else str.lower if letters.islower() else str
+
+        def plain(text: Sequence[str]) -> str:
+            return " ".join(unicodedata.normalize("NFC", fold("".join(text))).split())
+
+        return error_rate_scoring(pool, context, self, "character", plain)
 
 
 def _holds_frames(values: Array) -> bool:

@@ -7,11 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from quantize_cli.data.formats.wording import words_of
+from quantize_cli.data.sample import Context
+from quantize_cli.data.scoring import Scoring
+from quantize_cli.data.sources import Pool
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 from quantize_cli.tasks import decisions
+from quantize_cli.tasks.labels.transcripts import error_rate_scoring
 from quantize_cli.tasks.task import Tally, Task, TaskSetup, wrong_outputs
-from quantize_cli.tasks.wording import words_of
 
 
 class Writing(NamedTuple):
@@ -80,6 +84,12 @@ class Generate(Task[Writing]):
 
     def panel(self, item: Writing, other: Writing, feed: Feed) -> Panel:
         return decisions.differing("", *(re.findall(r"\S+\s*", x.text) for x in (item, other)))
+
+    def scoring(self, pool: Pool, context: Context) -> Scoring | None:
+        """The word error rate against the right texts."""
+        if context.options.labels is None:
+            return None
+        return error_rate_scoring(pool, context, self, "word", words_of)
 
 
 def _error(exact: Array, found: Array) -> float:

@@ -7,12 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from quantize_cli.data.formats.wording import words_of
+from quantize_cli.data.sample import Context, Metric
+from quantize_cli.data.scoring import Scoring
+from quantize_cli.data.selection import Pick
+from quantize_cli.data.sources import Pool
+from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 from quantize_cli.tasks import decisions
 from quantize_cli.tasks.signal.views import FEATURES
 from quantize_cli.tasks.task import Tally, Task, TaskSetup, wrong_outputs
-from quantize_cli.tasks.wording import words_of
 
 _LIKELY_VOCABULARY = 2000  # Fewer are more often the width of a hidden state.
 
@@ -95,6 +100,23 @@ class LanguageModel(Task[Prediction]):
         shown = (words[i] if i < len(words) else f" {i}" for i in own)
         spans = zip(shown, map(bool, own != others), strict=True)
         return Panel("The likeliest next token at each place", spans=tuple(spans))
+
+    def scoring(self, pool: Pool, context: Context) -> Scoring | None:
+        """Perplexity, for which each text is its own label."""
+        if context.options.labels is not None:
+            raise InputError(
+                f"--labels {context.options.labels}: --task lm takes none, since its score is the "
+                "perplexity of the evaluation text. Leave it out."
+            )
+
+        def metric(picks: Sequence[Pick]) -> Metric:
+            def score(answers: Sequence[Feed]) -> float:
+                pairs = zip(answers, picks, strict=True)
+                return perplexity(x for y, pick in pairs for x in self.read(y, pick.sample.read()))
+
+            return Metric("perplexity", score, higher_is_better=False)
+
+        return Scoring(metric, labelled=False) if self.predicts_every_token else None
 
 
 def perplexity(items: Iterable[Prediction]) -> float:

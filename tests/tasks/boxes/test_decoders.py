@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from quantize_cli import InputError
-from quantize_cli.tasks import LAYOUTS
+from quantize_cli.recipe.task_names import LAYOUTS
 from quantize_cli.tasks.boxes.decoders import DECODERS, layout_flags
 from tests.tasks.support import agreement, judge_of
 

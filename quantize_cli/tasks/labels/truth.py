@@ -1,34 +1,22 @@
 """What the labels of every task have in common."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 from quantize_cli.data.preprocess.geometry import Landing
 from quantize_cli.data.sample import Sample
-from quantize_cli.data.scoring.labels import comparable, members_of
 from quantize_cli.data.selection import Pick
 from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.support.files import list_files
 from quantize_cli.tasks.drawing import frame_of
-from quantize_cli.tasks.task import Metric, Task
+from quantize_cli.tasks.labels.find import comparable, members_of
+from quantize_cli.tasks.task import Task
 
 Entry = TypeVar("Entry")
-MetricFor: TypeAlias = Callable[[Sequence[Pick]], Metric]
-"""Gives the metric over a chosen part of the evaluation samples."""
-
-
-@dataclass(frozen=True)
-class Scoring:
-    metric_for: MetricFor
-    labelled: bool = True
-    """Whether every evaluation sample is scored, and not only `--samples` of them."""
-    queries: Sequence[Sample] = ()
-    """Samples that came with the labels. Their indices follow those of the evaluation samples."""
 
 
 def members(picks: Sequence[Pick]) -> list[Sample]:

@@ -9,29 +9,25 @@ import numpy as np
 
 from quantize_cli.data.formats.numbers import parse_number
 from quantize_cli.data.formats.user_code import load_function, running
-from quantize_cli.data.sample import Context, feeds_of
-from quantize_cli.data.scoring.labels import Labels, find_labels
-from quantize_cli.data.scoring.review import review_labels
-from quantize_cli.data.scoring.truth import MetricFor
+from quantize_cli.data.sample import Context, Metric, feeds_of
+from quantize_cli.data.scoring import Scoring
 from quantize_cli.data.selection import Pick
 from quantize_cli.data.shaping.conform import show_inputs
 from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed
-from quantize_cli.tasks.task import Metric
+from quantize_cli.tasks.labels.find import Labels, find_labels
+from quantize_cli.tasks.labels.review import review_labels
 
 
-def choose_metric(pool: Pool, context: Context) -> MetricFor | None:
-    options = context.options
-    if options.metric is not None:
-        return _user_metric(options.metric, find_labels(pool, context), context)
-    if options.labels is None and not options.needs_score:
+def class_scoring(pool: Pool, context: Context) -> Scoring | None:
+    if context.options.labels is None and not context.options.needs_score:
         return _unasked_top1(pool, context)
     labels = find_labels(pool, context)
     return _top1(labels, context) if labels else None
 
 
-def _unasked_top1(pool: Pool, context: Context) -> MetricFor | None:
+def _unasked_top1(pool: Pool, context: Context) -> Scoring | None:
     """Folders or a column need not be classes, nor a row of floats their scores."""
     classes = _class_count(context)
     try:
@@ -45,9 +41,8 @@ def _unasked_top1(pool: Pool, context: Context) -> MetricFor | None:
         return None
 
 
-def _user_metric(
-    metric: str | Callable[..., float], labels: Labels | None, context: Context
-) -> MetricFor:
+def user_scoring(metric: str | Callable[..., float], pool: Pool, context: Context) -> Scoring:
+    labels = find_labels(pool, context)
     function = load_function(metric) if isinstance(metric, str) else metric
     name = str(getattr(function, "__name__", "metric")).replace("<lambda>", "metric")
     label = metric if isinstance(metric, str) else f"The metric {name}"
@@ -73,7 +68,7 @@ def _user_metric(
         raise InputError(f"{label}: returned {result!r:.60}. Return one finite number.")
 
     one_each = labels is None or all(len(row) == 1 for row in labels.by_sample)
-    return lambda picks: Metric(name, lambda outputs: score(outputs, picks))
+    return Scoring(lambda picks: Metric(name, lambda outputs: score(outputs, picks)))
 
 
 def _typed(texts: set[str]) -> Mapping[str, int | float | str]:
@@ -87,7 +82,7 @@ def _typed(texts: set[str]) -> Mapping[str, int | float | str]:
     return {text: text for text in texts}
 
 
-def _top1(labels: Labels, context: Context) -> MetricFor:
+def _top1(labels: Labels, context: Context) -> Scoring:
     # A map of scores, as from scikit-learn's ZipMap, has no declared shape.
     shapes = [
         spec.shape for spec in context.outputs if spec.dtype.kind == "f" or spec.shape is None
@@ -126,7 +121,7 @@ def _top1(labels: Labels, context: Context) -> MetricFor:
 
         return Metric("top-1", score, review=review)
 
-    return lambda picks: metric(picks, next(iter(readings.values())))
+    return Scoring(lambda picks: metric(picks, next(iter(readings.values()))))
 
 
 def _readings(labels: Labels, context: Context) -> dict[str, dict[str, int]]:

@@ -5,14 +5,15 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from quantize_cli.data.sample import Context
-from quantize_cli.data.scoring.labels import find_labels
-from quantize_cli.data.scoring.truth import Scoring, items
+from quantize_cli.data.sample import Context, Metric
+from quantize_cli.data.scoring import Scoring
 from quantize_cli.data.selection import Pick
 from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Feed
-from quantize_cli.tasks.task import Metric, Task
+from quantize_cli.tasks.labels.find import find_labels
+from quantize_cli.tasks.labels.truth import items
+from quantize_cli.tasks.task import Task
 
 _COLUMNS = ("text", "transcript", "transcription", "sentence", "words", "label", "target")
 _USELESS = 0.5  # A model that knows its task gets far less wrong.

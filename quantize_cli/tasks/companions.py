@@ -10,7 +10,7 @@ from quantize_cli.data.formats.user_code import load_function, running
 from quantize_cli.data.sample import Context
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.recipe.options import TaskOptions
-from quantize_cli.tasks import LAYOUTS
+from quantize_cli.recipe.task_names import LAYOUTS
 from quantize_cli.tasks.task import TaskSetup
 
 _ALPHABETS = ("vocab.json", "tokens.txt")
