@@ -14,7 +14,7 @@ from benchmarks.listings import Listing
 from benchmarks.subjects import SUBJECTS
 from benchmarks.suites import SUITES, Row
 from benchmarks.trial import CORES
-from benchmarks.workspace import FOLDER, ROOT, Workspace, noting_failure, write_record
+from benchmarks.workspace import FOLDER, ROOT, Workspace, noting_failure
 
 TOOLS = sorted({item.name for suite in SUITES.values() for item in suite.rows})
 STAGES = ("build", "quality", "speed")
@@ -41,7 +41,7 @@ def main(
     redo: tuple[str, ...],
     quick: bool,
 ) -> None:
-    """Measure what is missing or out of date, then rewrite the tables in docs/benchmarks.md."""
+    """Measure what is missing or out of date, and update docs/benchmarks.jsonl and its page."""
     absent = [name for name in ("photos", "text", "speech", "models") if not (data / name).is_dir()]
     if absent:
         raise click.UsageError(f"{data} lacks {', '.join(absent)}: see docs/benchmarking.md.")
@@ -61,17 +61,27 @@ def main(
     chosen = [(name, item) for name, item in chosen if name not in lacking]
     if not chosen:
         raise click.UsageError("No row has that suite, model and tool.")
+    _claim_cache(space, machine)
+    folder = space.results if quick else page.PAGE.parent  # A quick run's figures mean nothing.
     compileall.compile_dir(ROOT / "quantize_cli", quiet=1)  # As pip has done for the peers.
     try:
         for index, (name, item) in enumerate(sorted(chosen, key=lambda pair: pair[1].last), 1):
-            row = noting_failure(partial(item.measure, space))() | {"machine": machine}
-            write_record(page.row_path(space, name, item), row)
-            for subject, title, *figures in page.lines(name, item, row):
-                named = zip(SUITES[name].columns, figures, strict=True)
-                summary = ", ".join(f"{key} {cell}" for key, cell in named if cell)
-                click.echo(f"[{index}/{len(chosen)}] {name}: {subject} {title}: {summary}")
+            measured = noting_failure(partial(item.measure, space))()
+            for x in page.save(folder, name, item, measured, machine):
+                summary = ", ".join(f"{key} {cell}" for key, cell in x["figures"].items())
+                click.echo(f"[{index}/{len(chosen)}] {name}: {x['model']} {x['tool']}: {summary}")
     finally:
-        click.echo(f"Wrote {page.publish(space)}")
+        click.echo(f"Wrote {page.publish(folder)}")
+
+
+def _claim_cache(space: Workspace, machine: str) -> None:
+    """A figure that another processor left in the cache would be published as this one's."""
+    own = {"processor": machine.partition(", onnxruntime")[0]}
+    first = space.stage("machine", space.results, None, lambda: own)
+    if first != own:
+        raise click.UsageError(
+            f"{space.results} was measured on {first['processor']}: give another --work."
+        )
 
 
 def _lacks(item: Row, space: Workspace) -> str | None:

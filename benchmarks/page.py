@@ -1,16 +1,19 @@
-"""Fills the block of each suite that has been measured in full, and draws the page's chart."""
+"""Keeps the figures in a data file, and renders the page's tables and its chart from that file.
 
+`python -m benchmarks.page` renders them without measuring anything.
+"""
+
+import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from string import Formatter
 
 from benchmarks.subjects import SUBJECTS
 from benchmarks.suites import HEADLINE, SUITES, Row
-from benchmarks.trial import slug
-from benchmarks.workspace import ROOT, Record, Workspace, read_record
+from benchmarks.workspace import ROOT, Record
 
 PAGE = ROOT / "docs/benchmarks.md"
+DATA = "benchmarks.jsonl"
 CHART = "benchmarks.svg"
 
 # A column is blank where the row lacks one of its fields.
@@ -61,69 +64,75 @@ MARKERS = {
 }
 
 
-def row_path(space: Workspace, suite: str, item: Row) -> Path:
-    return space.results / "rows" / suite / f"{slug(f'{item.model} {item.title}')}.json"
+def read(folder: Path) -> list[Record]:
+    path = folder / DATA
+    return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
 
 
-def publish(space: Workspace) -> Path:
-    """A quick run's figures mean nothing, so its page stays in the work folder."""
-    rows = {
-        name: [(item, read_record(row_path(space, name, item))) for item in suite.rows]
-        for name, suite in SUITES.items()
-    }
-    whole = {name: found for name, found in rows.items() if all(row for _, row in found)}
-    blocks = {name: _table(name, measured) for name, measured in whole.items()}
-    page = space.results / PAGE.name if space.quick else PAGE
-    if drawn := [(item, row) for item, row in whole.get("peers", ()) if "speedup" in row]:
-        _draw(drawn, page.with_name(CHART))
-    page.write_text(fill(PAGE.read_text(encoding="utf-8"), blocks), encoding="utf-8")
+def save(folder: Path, suite: str, item: Row, measured: Record, machine: str) -> list[Record]:
+    """Replaces one row's records, and keeps those of every other row that a suite still has."""
+    key = {"suite": suite, "row": _name(item)}
+    new = [key | line | {"machine": machine} for line in lines(suite, item, measured)]
+    records = [x for x in read(folder) if not key.items() <= x.items()] + new
+    order = [(name, _name(row)) for name in SUITES for row in SUITES[name].rows]
+    kept = [x for place in order for x in records if (x["suite"], x["row"]) == place]
+    partial = (folder / DATA).with_suffix(".partial")
+    partial.write_bytes("".join(json.dumps(x, ensure_ascii=False) + "\n" for x in kept).encode())
+    partial.replace(folder / DATA)
+    return new
+
+
+def publish(folder: Path) -> Path:
+    records, page = read(folder), folder / PAGE.name
+    page.write_text(fill(PAGE.read_text(encoding="utf-8"), records), encoding="utf-8")
+    if drawn := [x for x in records if x["suite"] == "peers" and "Speed-up" in x["figures"]]:
+        _draw(drawn, folder / CHART)
     return page
 
 
-def fill(text: str, blocks: Mapping[str, str]) -> str:
-    """Any other block stays as it is."""
+def fill(text: str, records: list[Record]) -> str:
+    """`<!-- suite -->` shows all of a suite's columns, and `<!-- suite: A, B -->` only those."""
 
     def block(match: re.Match[str]) -> str:
-        found = blocks.get(match[1])
-        return match[0] if found is None else f"<!-- {match[1]} -->\n\n{found}\n\n<!-- end -->"
+        marker, suite, named = match.groups()
+        columns = named.split(", ") if named else list(SUITES[suite].columns)
+        found = [x for x in records if x["suite"] == suite]
+        return f"{marker}\n\n{_table(found, columns)}\n\n<!-- end -->" if found else match[0]
 
-    return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", block, text, flags=re.DOTALL)
-
-
-def lines(suite: str, item: Row, row: Record) -> list[list[str]]:
-    if "lines" not in row:
-        return [cells(suite, item, row)]
-    return [_listed(suite, line) for line in row["lines"]]
+    return re.sub(r"(<!-- (\w+)(?:: ([^>]+))? -->).*?<!-- end -->", block, text, flags=re.DOTALL)
 
 
-def _listed(suite: str, line: Record) -> list[str]:
+def _name(item: Row) -> str:
+    return f"{item.model} {item.title}".replace("`", "").strip()
+
+
+def lines(suite: str, item: Row, measured: Record) -> list[Record]:
+    """A listing gives a line for each file that it measured, and any other row gives one."""
+    if "lines" in measured:
+        return [_line(suite, line, *_names(line)) for line in measured["lines"]]
+    subject = SUBJECTS.get(item.model)
+    title, task = (subject.title, subject.task.name) if subject else ("", "")
+    return [_line(suite, measured | {"task": task}, title, item.title)]
+
+
+def _names(line: Record) -> list[str]:
+    names = (" ".join(str(line[x]) for x in keys if x in line) for keys in _NAMING)
+    return [re.sub(r"--\w.*", lambda flags: f"`{flags[0]}`", name.strip()) for name in names]
+
+
+def _line(suite: str, fields: Record, model: str, tool: str) -> Record:
     """The column of figures takes the numbers that have no column of their own."""
-    templates = [COLUMNS[column] for column in SUITES[suite].columns]
-    shown = {field for x in templates for _, field, _, _ in Formatter().parse(x)}
+    templates = {column: COLUMNS[column] for column in SUITES[suite].columns}
+    shown = {field for x in templates.values() for _, field, _, _ in Formatter().parse(x)}
     rest = "; ".join(
         f"{key.replace('_', ' ')} {value:.4g}"
-        for key, value in line.items()
+        for key, value in fields.items()
         if isinstance(value, int | float) and key not in shown and not key.endswith(_OF_THE_TOOL)
     )
-    names = [" ".join(str(line[x]) for x in keys if x in line) for keys in _NAMING]
-    return [*map(_flags_as_code, names), *_figures(suite, line | {"figures": rest})]
-
-
-def _flags_as_code(name: str) -> str:
-    return re.sub(r"--\w.*", lambda flags: f"`{flags[0]}`", name.strip())
-
-
-def cells(suite: str, item: Row, row: Record) -> list[str]:
-    subject = SUBJECTS.get(item.model)
-    fields = row | {"task": subject.task.name if subject else ""}
-    return [subject.title if subject else "", item.title, *_figures(suite, fields)]
-
-
-def _figures(suite: str, fields: Record) -> list[str]:
-    figures = [_cell(COLUMNS[column], fields) for column in SUITES[suite].columns]
+    cells = {column: _cell(x, fields | {"figures": rest}) for column, x in templates.items()}
     if "error" in fields:
-        figures[0] = f"failed: {_one_line(fields['error'])}"
-    return figures
+        cells["Error"] = f"failed: {_one_line(fields['error'])}"
+    return {"model": model, "tool": tool, "figures": {k: x for k, x in cells.items() if x}}
 
 
 def _cell(template: str, fields: Record) -> str:
@@ -138,22 +147,27 @@ def _one_line(error: str) -> str:
     return "`" + " ".join(re.sub("[|`]", " ", without_folders).split())[:120] + "`"
 
 
-def _table(suite: str, measured: list[tuple[Row, Record]]) -> str:
-    columns = SUITES[suite].columns
+def _table(records: list[Record], columns: list[str]) -> str:
+    """Where the rows come from several machines, each tool gets the number of its own."""
+    marks = {x: f"[{n}]" for n, x in enumerate(dict.fromkeys(x["machine"] for x in records), 1)}
+    if len(marks) == 1:
+        marks = dict.fromkeys(marks, "")
     table = [
         ["Model", "Tool", *columns],
         ["---", "---", *("---" if x in _TEXT else "--:" for x in columns)],
     ]
     previous = None
-    for item, row in measured:
-        for model, *rest in lines(suite, item, row):
-            table.append(["" if model == previous else model, *rest])
-            previous = model
-    machines = "; ".join(sorted({row["machine"] for _, row in measured}))
+    for record in records:
+        model, tool = record["model"], f"{record['tool']} {marks[record['machine']]}".strip()
+        first, *rest = (record["figures"].get(column, "") for column in columns)
+        first = record["figures"].get("Error", first)
+        table.append(["" if model == previous else model, tool, first, *rest])
+        previous = model
+    machines = "; ".join(f"{mark} {machine}".strip() for machine, mark in marks.items())
     return "\n".join([*(f"| {' | '.join(line)} |" for line in table), "", f"On {machines}."])
 
 
-def _draw(measured: list[tuple[Row, Record]], path: Path) -> None:
+def _draw(records: list[Record], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -164,11 +178,14 @@ def _draw(measured: list[tuple[Row, Record]], path: Path) -> None:
         panel.axvline(1, color="0.8", zorder=0)
         panel.spines[["top", "right"]].set_visible(False)
     legend = {}
-    for item, row in measured:
+    items = {_name(item): item for item in SUITES["peers"].rows}
+    for record in records:
+        item, figures = items[record["row"]], record["figures"]
+        point = float(figures["Speed-up"].partition("x")[0]), float(figures["SQNR dB"])
         colour = f"C{list(MARKERS).index(item.name)}"
         size = 16 if item.name == "ours" else 7
         (legend[item.title.strip("`")],) = panels[item.model].plot(
-            row["speedup"], row["sqnr_db"], MARKERS[item.name], color=colour, markersize=size
+            *point, MARKERS[item.name], color=colour, markersize=size
         )
         panels[item.model].margins(0.12)
     figure.supxlabel("Speed-up over float", fontsize=11)
@@ -176,3 +193,7 @@ def _draw(measured: list[tuple[Row, Record]], path: Path) -> None:
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, frameon=False)
     with matplotlib.rc_context({"svg.hashsalt": "fixed", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    publish(PAGE.parent)

@@ -1,4 +1,4 @@
-"""What is measured. Each suite is one table of the page, and they run in this order."""
+"""What is measured, in running order. A suite with a marker in the page is shown there."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,11 +1,14 @@
+import shutil
 import sys
 
+import click
 import numpy as np
 import pytest
 
 from benchmarks import listings, meter, page, race, tasks
+from benchmarks.__main__ import _claim_cache
 from benchmarks.suites import SUITES
-from benchmarks.workspace import Workspace, write_record
+from benchmarks.workspace import Workspace
 
 
 def test_a_stage_runs_again_only_when_its_key_changes_or_it_is_redone(tmp_path):
@@ -38,8 +41,9 @@ def test_a_missed_gate_is_reported_by_its_error_and_not_by_the_summary(tmp_path)
 def test_a_failed_tool_keeps_its_row_without_local_paths(tmp_path):
     code = "raise SystemExit('cannot read /some/folder/model.onnx')"
     record = meter.measure([sys.executable, "-c", code], tmp_path / "log")
-    cells = page.cells("peers", SUITES["peers"].rows[0], record)
-    assert cells[2] == "failed: `exit 1: cannot read model.onnx`"
+    saved = page.save(tmp_path, "peers", SUITES["peers"].rows[0], record, "a Z80")
+    text = page.fill("<!-- peers: Smaller --><!-- end -->", saved)
+    assert "| ResNet-18 | `quantize` | failed: `exit 1: cannot read model.onnx` |" in text
 
 
 def test_sqnr_is_that_of_the_worst_output():
@@ -57,12 +61,9 @@ def test_perplexity_scores_each_next_token():
     assert tasks.judge(tasks.PERPLEXITY, seen, seen, np.array([]))["score"] == pytest.approx(4)
 
 
-def test_the_page_has_a_place_for_every_suite():
-    filled = page.fill(
-        page.PAGE.read_text(encoding="utf-8"),
-        {name: f"<{name}>" for name in SUITES},
-    )
-    assert [name for name in SUITES if f"<{name}>" not in filled] == []
+def test_the_page_shows_what_the_data_file_holds():
+    text = page.PAGE.read_text(encoding="utf-8")
+    assert page.fill(text, page.read(page.PAGE.parent)) == text
 
 
 @pytest.mark.parametrize(
@@ -79,15 +80,36 @@ def test_only_a_peer_that_keeps_the_score_is_raced(task, score, races):
     assert not race.keeps_score({"error": "exit 1"}, task)
 
 
-def test_a_suite_is_published_whole_and_with_its_processor_or_not_at_all(tmp_path, monkeypatch):
+def test_a_row_replaces_only_itself_and_is_shown_with_its_own_machine(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "PAGE", tmp_path / "page.md")
-    page.PAGE.write_text("<!-- float8 -->old<!-- end -->")
+    page.PAGE.write_text("<!-- float8: SQNR dB -->old<!-- end -->")
+    first, second = SUITES["float8"].rows
+    for item in (second, first):
+        page.save(tmp_path, "float8", item, {"sqnr_db": 31.4}, "a Z80")
+    assert "\nOn a Z80.\n" in page.publish(tmp_path).read_text()
+    page.save(tmp_path, "float8", first, {"sqnr_db": 27.1}, "a 6502")
+    assert page.publish(tmp_path).read_text().splitlines()[4:-2] == [
+        f"| ResNet-50 | {first.title} [1] | 27.1 |",
+        f"| DistilBERT | {second.title} [2] | 31.4 |",
+        "",
+        "On [1] a 6502; [2] a Z80.",
+    ]
+
+
+def test_a_listing_replaces_all_its_lines_and_no_other_published_record(tmp_path):
+    shutil.copy(page.PAGE.with_name(page.DATA), tmp_path)
+    others = [x for x in page.read(tmp_path) if x["row"] != "jobs yolox"]
+    new = page.save(tmp_path, "jobs", SUITES["jobs"].rows[0], {"lines": [{"mAP": 1}]}, "a Z80")
+    assert [x for x in page.read(tmp_path) if x not in new] == others
+    assert len(page.read(tmp_path)) == len(others) + 1
+
+
+def test_the_cache_of_another_processor_is_refused(tmp_path):
     space = Workspace(tmp_path, tmp_path)
-    for item in SUITES["float8"].rows:
-        assert "old" in page.publish(space).read_text()
-        write_record(page.row_path(space, "float8", item), {"sqnr_db": 31.4, "machine": "a Z80"})
-    text = page.publish(space).read_text()
-    assert ("old" in text, text.count("31.4"), "On a Z80." in text) == (False, 2, True)
+    _claim_cache(space, "a Z80, onnxruntime 1.24")
+    _claim_cache(space, "a Z80, onnxruntime 1.32")
+    with pytest.raises(click.UsageError, match="measured on a Z80"):
+        _claim_cache(space, "a 6502, onnxruntime 1.32")
 
 
 def test_the_lines_that_a_command_prints_of_one_file_become_one_row():
@@ -98,13 +120,25 @@ def test_the_lines_that_a_command_prints_of_one_file_become_one_row():
 {"job": "yolox", "file": "ours", "printed": {"float_score": 0.338}}"""
     row = {"lines": listings.merged(printed)}
     assert page.lines("jobs", SUITES["jobs"].rows[0], row) == [
-        ["yolox", "ours", "", "33.40%", "", "", "", "61.2"],
-        ["yolox", "float", "mAP 33.79", "", "", "", "1.00x", ""],
+        {
+            "model": "yolox",
+            "tool": "ours",
+            "figures": {"Printed score": "33.40%", "Time s": "61.2"},
+        },
+        {
+            "model": "yolox",
+            "tool": "float",
+            "figures": {"Figures": "mAP 33.79", "Over float": "1.00x"},
+        },
     ]
 
 
 def test_flags_are_shown_as_code_and_a_tiny_gain_as_no_loss():
     line = {"job": "ocr", "file": "--effort fast ", "agreement": 99.5, "drop_percent": -0.02}
     assert page.lines("floors", SUITES["floors"].rows[0], {"lines": [line]}) == [
-        ["ocr", "`--effort fast`", "99.5%", "0.0%", ""]
+        {
+            "model": "ocr",
+            "tool": "`--effort fast`",
+            "figures": {"Agreement": "99.5%", "Score lost": "0.0%"},
+        }
     ]
