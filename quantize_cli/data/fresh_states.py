@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from quantize_cli.data.load import Pools
-from quantize_cli.data.sample import Sample, hash_text
+from quantize_cli.data.sample import Sample
+from quantize_cli.data.sample_ids import hash_text
 from quantize_cli.data.sources import Pool
 from quantize_cli.drivers.decoder import is_cache
 from quantize_cli.drivers.state import State, evident_states, is_named_as_state

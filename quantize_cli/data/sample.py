@@ -184,7 +184,3 @@ def is_embedder(model: Path) -> bool:
 
 def feeds_of(samples: Sequence[Sample]) -> Sequence[Feed]:
     return Lazy(len(samples), lambda index: samples[index].read())
-
-
-def hash_text(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from quantize_cli.data.sample import hash_text
+from quantize_cli.data.sample_ids import hash_text
 from quantize_cli.errors import InputError, QuantizeError
 
 REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<function>\w+)")

@@ -87,14 +87,6 @@ class ImageSteps:
                 sizing = None
         return replace(self, size=size, sizing=sizing)
 
-    def __repr__(self) -> str:
-        """Part of each sample's id, which statistics files store, so it must not change."""
-        shown = dict(vars(self))
-        del shown["on_white"]  # It enters the ids of only the pictures that it changes.
-        if self.sizing is None:
-            del shown["sizing"]
-        return f"Recipe({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
-
     def __str__(self) -> str:
         colours = "grey" if self.gray else "BGR" if self.bgr else "RGB"
         mean, std = (",".join(f"{v:g}" for v in values) for values in (self.mean, self.std))

@@ -17,7 +17,8 @@ from quantize_cli.data.preprocess.audio_inputs import SPEECH_RATE, fill, role_of
 from quantize_cli.data.preprocess.configs import CONFIG, find_config
 from quantize_cli.data.preprocess.waveforms import log_mel
 from quantize_cli.data.readers import Reader
-from quantize_cli.data.sample import Context, Sample, UnfedInputs, hash_text
+from quantize_cli.data.sample import Context, Sample, UnfedInputs
+from quantize_cli.data.sample_ids import clip_id
 from quantize_cli.data.shaping.conform import conform, fixed_size, show_inputs
 from quantize_cli.drivers.state import evident_states, states_by_order
 from quantize_cli.errors import InputError
@@ -38,12 +39,6 @@ class _AudioSteps:
     mel: tuple[int, int, int] | None
     """Bands, window and hop."""
     padding: SoundPadding
-
-    def __repr__(self) -> str:
-        """Part of each sample's id, which statistics files store, so it must not change."""
-        shown = dict(vars(self))
-        del shown["padding"]  # It enters the ids of only the clips that it changes.
-        return f"_Recipe({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
 @dataclass(frozen=True)
@@ -154,9 +149,9 @@ def _time_axis(sound: TensorSpec) -> int:
 
 def _samples(clip: _Clip, how: _AudioSteps, context: Context) -> Sequence[Sample]:
     short = -(-clip.frames * how.rate // clip.rate) < (how.length or 0)
-    padding = [how.padding] if short and how.padding != SoundPadding() else []
+    padding = how.padding if short and how.padding != SoundPadding() else None
     feed = partial(_feed, how=how, inputs=context.inputs)
-    return _pieces(clip, how, how.length, feed, (context.inputs, True, *padding))
+    return _pieces(clip, how, how.length, feed, padding, context)
 
 
 def _sequences(clip: _Clip, how: _AudioSteps, context: Context) -> Sequence[Sample]:
@@ -165,7 +160,7 @@ def _sequences(clip: _Clip, how: _AudioSteps, context: Context) -> Sequence[Samp
         steps = [_feed(frame, how, context.inputs, where) for frame in frames]
         return {name: np.stack([step[name] for step in steps]) for name in steps[0]}
 
-    return _pieces(clip, how, None, feed, (context.inputs, "sequence", how.padding))
+    return _pieces(clip, how, None, feed, how.padding, context)
 
 
 def _pieces(
@@ -173,9 +168,10 @@ def _pieces(
     how: _AudioSteps,
     length: int | None,
     feed: Callable[..., Feed],
-    key: tuple[object, ...],
+    padding: SoundPadding | None,
+    context: Context,
 ) -> Sequence[Sample]:
-    """Of `length` steps, or else as few equal ones as will do. `key` goes into their ids."""
+    """Of `length` steps, or else as few equal ones as will do. `padding` goes into their ids."""
     longest = -(-(length or CLIP_SECONDS * how.rate) * clip.rate // how.rate)
     count = -(-clip.frames // longest)
     span = longest if length else -(-clip.frames // count)
@@ -191,10 +187,21 @@ def _pieces(
             first, last = (step * other.rate // clip.rate for step in (start, start + span))
             return _wave(other, first, last, how)
 
+        def digest() -> str:
+            return clip_id(
+                content(),
+                index,
+                how,
+                how.sound,
+                context.inputs,
+                padding,
+                is_sequence=context.sequences,
+            )
+
         return Sample(
             where,
             lambda: feed(_wave(clip, start, start + span, how), where=where),
-            lambda: hash_text(content(), (index, how, *key)),
+            digest,
             clip.path,
             excerpt=excerpt,
         )

@@ -13,7 +13,8 @@ from quantize_cli.data.preprocess.geometry import Landing, land
 from quantize_cli.data.preprocess.image_steps import ImageSteps, Sizing
 from quantize_cli.data.preprocess.images import choose_steps
 from quantize_cli.data.readers import Reader
-from quantize_cli.data.sample import Context, Sample, hash_text
+from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.sample_ids import picture_id
 from quantize_cli.data.shaping.conform import conform, fixed_size, show_inputs, show_shape
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
@@ -58,8 +59,8 @@ def read(files: Sequence[Path], context: Context) -> Sequence[Sample]:
 
     def digest(path: Path) -> str:
         with _opened(path, steps) as image:
-            whitened = ["on white"] if steps.on_white and _is_transparent(image) else []
-            return hash_text(hash_file(path), steps, layout, spec.name, spec.dtype.str, *whitened)
+            whitened = steps.on_white and _is_transparent(image)
+            return picture_id(hash_file(path), steps, layout, spec, whitened=whitened)
 
     def landing(path: Path) -> Landing:
         image = _decode(path, steps)

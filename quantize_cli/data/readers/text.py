@@ -15,7 +15,8 @@ from quantize_cli.data.preprocess.chat_template import find_template
 from quantize_cli.data.preprocess.text_encoder import TextEncoder
 from quantize_cli.data.preprocess.token_inputs import role_of, token_roles
 from quantize_cli.data.readers import Reader
-from quantize_cli.data.sample import Context, Sample, hash_text
+from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.sample_ids import hash_text
 from quantize_cli.data.selection import HOLD_OUT_FROM
 from quantize_cli.data.shaping.conform import conform
 from quantize_cli.errors import InputError

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantize_cli.data.sample import Context, Sample, hash_text
+from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.sample_ids import hash_text
 from quantize_cli.data.shaping.conform import fits, fixed_batch, shape_error, show_shape
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
