@@ -28,6 +28,16 @@ def constant(value: ir.Value | None) -> Array | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
+def scalar(value: ir.Value | None) -> float | None:
+    tensor = None if value is None else value.const_value
+    return None if tensor is None or tensor.size != 1 else float(tensor.numpy().item())
+
+
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if is_op(node, *op_types) else None
+
+
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 

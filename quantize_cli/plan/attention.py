@@ -1,77 +1,52 @@
-"""Recognising attention, and the dense layers that make its queries, keys and values."""
+"""The attentions that integer kernels can take, and the dense layers that make their heads."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import (
-    attribute,
-    constant,
-    is_constant,
-    is_op,
-    name_of,
-    rank,
-    sole_reader,
-)
+from quantize_cli.graph.attention import AttentionNodes, attentions_in, has_own_softmax, split_into
+from quantize_cli.graph.edit import constant, is_constant, is_op, name_of, rank, sole_reader
 from quantize_cli.graph.rewrite import operand
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.operators import WEIGHTED
 
 _BY_VALUE = ("Where", "And", "Or", "Not", "Cast", "Add", "Sub", "Mul")
-_HEADS_FIRST = ((0, 2, 1, 3), (0, 2, 3, 1))
 
 
-class PlainAttention(NamedTuple):
-    product: ir.Node
+@dataclass(frozen=True)
+class PlainAttention(AttentionNodes):
     """Of queries [batch, heads, tokens, size] and keys [batch, heads, size, tokens]."""
+
     factor: float
     mask: ir.Value | None
     """The same for every head."""
-    weighing: ir.Node
     heads: int
 
 
 def find_attentions(model: ir.Model) -> dict[str, PlainAttention]:
     """By the name of each Softmax."""
-    products = (node for node in model.graph if is_op(node, "MatMul"))
-    pairs = ((softmax, node) for node in products if (softmax := softmax_before(node)))
-    found = {name_of(softmax): _attention(softmax, weighing) for softmax, weighing in pairs}
-    return {name: attention for name, attention in found.items() if attention}
+    found = filter(None, map(_plain, attentions_in(model.graph)))
+    return {name_of(attention.softmax): attention for attention in found}
 
 
-def softmax_before(weighing: ir.Node) -> ir.Node | None:
-    """The one whose rows this product alone reads, past the zeros that fill a fully masked row."""
-    step = _only_source(weighing)
-    readers: set[ir.Node | None] = {weighing}
-    if step and is_op(step, "Where") and is_op(test := operand(step, 0).producer(), "IsNaN"):
-        step, readers = operand(step, 2).producer(), {step, test}
-    if step is None or not is_op(step, "Softmax") or attribute(step, "axis", -1) not in (-1, 3):
+def _plain(found: AttentionNodes) -> PlainAttention | None:
+    scoring = found.product, *(node for node, _ in found.to_softmax)
+    # No rewrite gives the scores or the maps of all heads at once.
+    is_seen = found.softmax.outputs[0].is_graph_output() or not _are_private(*scoring)
+    if is_seen or not has_own_softmax(found.weighing) or not (steps := found.factor_and_mask()):
         return None
-    return step if set(step.outputs[0].consumers()) == readers else None
-
-
-def _attention(softmax: ir.Node, weighing: ir.Node) -> PlainAttention | None:
-    if softmax.outputs[0].is_graph_output():
-        return None  # No rewrite gives the maps of all heads at once.
-    step, mask = _only_source(softmax), None
-    if step and is_op(step, "Add") and _suits_every_head(operand(step, 1)):
-        mask, step = operand(step, 1), _only_source(step)
-    if factor := factor_of(step):
-        step = step and _only_source(step)
-    if step is None or not is_op(step, "MatMul"):
+    (factor, mask), keys = steps, operand(found.product, 1)
+    heads, *others = map(_heads, (operand(found.product, 0), keys, operand(found.weighing, 1)))
+    if not heads or others != [heads, heads] or _is_cached(keys):
         return None
-    heads, *others = map(_heads, (operand(step, 0), operand(step, 1), operand(weighing, 1)))
-    if not heads or others != [heads, heads] or _is_cached(operand(step, 1)):
-        return None
-    return PlainAttention(step, factor or 1.0, mask, weighing, heads)
+    suits = mask is None or _suits_every_head(mask)
+    return PlainAttention(**vars(found), factor=factor, mask=mask, heads=heads) if suits else None
 
 
-def factor_of(node: ir.Node | None) -> float | None:
-    """The number by which a Mul or a Div scales its first input."""
-    number = constant(node.inputs[1]) if node and is_op(node, "Mul", "Div") else None
-    if number is None or number.size != 1 or not number.item():
-        return None
-    return float(number.item() ** (1 if is_op(node, "Mul") else -1))
+def _are_private(*nodes: ir.Node) -> bool:
+    return all(sole_reader(node.outputs[0]) for node in nodes)
 
 
 def _is_cached(keys: ir.Value) -> bool:
@@ -79,11 +54,6 @@ def _is_cached(keys: ir.Value) -> bool:
     while (node := keys.producer()) and node.op_type not in WEIGHTED and node.inputs:
         keys = operand(node, 0)
     return keys.is_graph_input()
-
-
-def _only_source(node: ir.Node) -> ir.Node | None:
-    value = operand(node, 0)
-    return value.producer() if sole_reader(value) is node else None
 
 
 def _suits_every_head(mask: ir.Value) -> bool:
@@ -100,7 +70,7 @@ def _suits_every_head(mask: ir.Value) -> bool:
 
 
 def _heads(x: ir.Value) -> int | None:
-    fits = rank(x) == 4 and x.dtype == ir.DataType.FLOAT and not is_constant(x)
+    fits = rank(x) == 4 and x.dtype == ir.DataType.FLOAT
     return x.shape[1] if fits and x.shape and isinstance(x.shape[1], int) else None
 
 
@@ -112,26 +82,29 @@ class Projection(NamedTuple):
     """Their number and width."""
 
 
-def projection_of(node: ir.Node, layer: Layer) -> Projection | None:
-    reshape = sole_reader(node.outputs[0])
-    if reshape is not None and layer.bias is not None and reshape.name == layer.bias.node:
-        reshape = sole_reader(reshape.outputs[0])
-    if reshape is None or not is_op(reshape, "Reshape") or rank(node.outputs[0]) != 3:
+def projection_of(
+    heads: ir.Value, layers: Mapping[str, Layer], *orders: tuple[int, ...]
+) -> Projection | None:
+    """The dense layer that makes these heads for a product, and for nothing else."""
+    if not (split := split_into(heads, *orders)) or not _is_multiplied(split[1]):
         return None
-    transpose, target = sole_reader(reshape.outputs[0]), constant(reshape.inputs[1])
-    if transpose is None or not is_op(transpose, "Transpose") or target is None:
+    last, target = operand(split[0], 0).producer(), constant(split[0].inputs[1])
+    if last is None or target is None:
         return None
-    if tuple(attribute(transpose, "perm", ())) not in _HEADS_FIRST or not _is_multiplied(transpose):
-        return None
-    heads = _split_of(target.tolist(), list(node.outputs[0].shape or ()), layer.weight.shape[-1])
-    return Projection(node, reshape, transpose, heads) if heads else None
+    for node in (last, *last.predecessors()):
+        layer, result = layers.get(name_of(node)), node.outputs[0]
+        if layer and (node is last or (layer.bias and layer.bias.node == last.name)):
+            fits = layer.kind == "dense" and _are_private(node, last, split[0])
+            sizes = fits and _split_of(target.tolist(), result, layer.weight.shape[-1])
+            return Projection(node, *split, sizes) if sizes else None
+    return None
 
 
-def _split_of(target: list[int], sizes: list[object], width: int) -> list[int] | None:
+def _split_of(target: list[int], whole: ir.Value, width: int) -> list[int] | None:
     """The last two sizes of a target that splits the last axis and changes no other."""
-    if len(target) != 4:
+    if len(target) != 4 or whole.shape is None or len(whole.shape) != 3:
         return None
-    kept = sum(target[axis] in (0, sizes[axis]) for axis in (0, 1))
+    kept = sum(target[axis] in (0, whole.shape[axis]) for axis in (0, 1))
     splits = min(target[2:]) > 0 and target[2] * target[3] == width
     return target[2:] if 0 not in target[2:] and (kept == 2 or (kept and splits)) else None
 

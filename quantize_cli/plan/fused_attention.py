@@ -5,49 +5,36 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import attribute, constant, is_op, name_of
+from quantize_cli.graph.attention import SWAP_HEADS, TOKENS_LAST
+from quantize_cli.graph.edit import constant, is_op, name_of
 from quantize_cli.graph.rewrite import operand
-from quantize_cli.plan.attention import PlainAttention, factor_of, find_attentions, projection_of
+from quantize_cli.plan.attention import PlainAttention, find_attentions, projection_of
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.placement import row_of
 from quantize_cli.plan.types import Choices, FusedAttention
 
 _HIDDEN = -1e4
-_ORDERS = ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+_ORDERS = (SWAP_HEADS, TOKENS_LAST, SWAP_HEADS)
 
 
 def fusable_attentions(
     model: ir.Model, layers: Mapping[str, Layer], choices: Choices
 ) -> Iterator[tuple[str, FusedAttention]]:
-    static = {
-        n for n, x in layers.items() if x.kind == "dense" and choices[n].spec.static_bits == 8
-    }
-    attentions = find_attentions(model)
-    made_by = {
-        projection.transpose: layers[name_of(node)]
-        for node in (model.graph if attentions else ())
-        if node.name in static and (projection := projection_of(node, layers[name_of(node)]))
-    }
-    for name, attention in attentions.items():
-        if fused := _fused(attention, made_by):
+    static = {name: x for name, x in layers.items() if choices[name].spec.static_bits == 8}
+    for name, attention in find_attentions(model).items():
+        if fused := _fused(attention, static):
             yield name, fused
 
 
-def _fused(attention: PlainAttention, made_by: Mapping[ir.Node, Layer]) -> FusedAttention | None:
-    factor, found = attention.factor, list[Layer]()
-    heads = *attention.product.inputs, attention.weighing.inputs[1]
-    for value, order in zip(heads, _ORDERS, strict=True):
-        step = value.producer() if value else None
-        if step and len(found) < 2 and (own := factor_of(step)):
-            factor, step = factor * own, operand(step, 0).producer()
-        if step is None or step not in made_by or list(attribute(step, "perm")) != order:
-            return None
-        found.append(made_by[step])
-    alike = len({(x.input, x.weight.shape) for x in found}) == 1
+def _fused(attention: PlainAttention, layers: Mapping[str, Layer]) -> FusedAttention | None:
+    *operands, factor = attention.operands()
+    made = (projection_of(x, layers, order) for x, order in zip(operands, _ORDERS, strict=True))
+    found = [layers[name_of(projection.layer)] for projection in made if projection]
+    alike = len(found) == len(operands) and len({(x.input, x.weight.shape) for x in found}) == 1
     is_own = not any(x.weight.shared or x.follows for x in found)
     if not (alike and is_own and (attention.mask is None or _only_hides(attention.mask))):
         return None
-    return FusedAttention(tuple(x.name for x in found), factor)
+    return FusedAttention(tuple(x.name for x in found), attention.factor * factor)
 
 
 def _only_hides(mask: ir.Value) -> bool:

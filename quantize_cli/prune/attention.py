@@ -1,20 +1,18 @@
-"""Finds attention by its structure: a Softmax between two products of activations."""
+"""The attentions that tokens can be pruned at, and the operands that may hide their keys."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import Builder, attribute, input_at, is_constant, is_op, remove_unused
+from quantize_cli.graph.attention import AttentionNodes, attentions_in
+from quantize_cli.graph.edit import Builder, attribute, input_at, is_op, remove_unused
 from quantize_cli.graph.rewrite import operand
 from quantize_cli.prune.probe import Probe
 
 MASK_INPUT = 3
 _WEIGHTS_OUTPUT = 3
 _AFTER_SOFTMAX = 3
-_MAX_STEPS = 8  # Nodes between a product and its Softmax. More risks a false match.
-_AFTER = ("Cast", "Where", "Mul", "Identity", "Dropout", "Reshape")
-_BEFORE = (*_AFTER, "Add", "Sub", "Div", "Tanh", "Max", "Clip", "Flatten")
 
 MaskKind = Literal["added", "subtracted", "shows", "hides"]
 
@@ -58,7 +56,8 @@ class Attention:
 
 def find_attention(graph: ir.Graph) -> list[Attention]:
     """In the order of the graph."""
-    found = (_fused(node) if is_op(node, "Attention") else _spelled_out(node) for node in graph)
+    plain = {x.softmax: _spelled_out(x) for x in attentions_in(graph)}
+    found = (_fused(node) if is_op(node, "Attention") else plain.get(node) for node in graph)
     return [attention for attention in found if attention is not None]
 
 
@@ -102,30 +101,8 @@ def _fused(node: ir.Node) -> Attention | None:
     return Attention(node, (Mask(node, MASK_INPUT, kind),))
 
 
-def _spelled_out(node: ir.Node) -> Attention | None:
-    if not is_op(node, "Softmax"):
-        return None
-    masks = _masks_since_product(operand(node, 0), _MAX_STEPS)
-    product = _product_after(node.outputs[0], _MAX_STEPS)
-    return None if masks is None or product is None else Attention(product, masks)
-
-
-def _multiplies_activations(node: ir.Node | None) -> bool:
-    return node is not None and is_op(node, "MatMul") and not any(map(is_constant, node.inputs))
-
-
-def _masks_since_product(value: ir.Value, steps: int) -> tuple[Mask, ...] | None:
-    """The masks applied between queries x keys and this value; None if it has no such origin."""
-    node = value.producer()
-    if _multiplies_activations(node):
-        return ()
-    if node is None or steps == 0 or not is_op(node, *_BEFORE):
-        return None
-    for index, source in enumerate(node.inputs):
-        earlier = None if source is None else _masks_since_product(source, steps - 1)
-        if earlier is not None:
-            return (*earlier, *_mask_of(node, index))
-    return None
+def _spelled_out(found: AttentionNodes) -> Attention:
+    return Attention(found.weighing, tuple(x for step in found.to_softmax for x in _mask_of(*step)))
 
 
 def _mask_of(node: ir.Node, scores: int) -> tuple[Mask, ...]:
@@ -139,16 +116,3 @@ def _mask_of(node: ir.Node, scores: int) -> tuple[Mask, ...]:
         case "Where", 2:
             return (Mask(node, 0, "hides"),)
     return ()
-
-
-def _product_after(value: ir.Value, steps: int) -> ir.Node | None:
-    for node, index in value.uses():
-        if node.graph is not value.graph:
-            continue
-        if index == 0 and _multiplies_activations(node):
-            return node
-        if steps and is_op(node, *_AFTER):
-            product = _product_after(node.outputs[0], steps - 1)
-            if product is not None:
-                return product
-    return None

@@ -12,24 +12,27 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.emit.writer import Writer
-from quantize_cli.graph.edit import attribute, name_of
+from quantize_cli.graph.attention import SWAP_HEADS, TOKENS_LAST, order_of
+from quantize_cli.graph.edit import is_op, name_of
 from quantize_cli.graph.rewrite import operand
 from quantize_cli.plan.attention import Projection, projection_of
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.types import Choice
 
 _TOKENS_FIRST = [1, 0, 2]
-_TURNED = {(0, 2, 1, 3): [1, 2, 0, 3], (0, 2, 3, 1): [1, 2, 3, 0]}
+_TURNED: dict[tuple[int, ...], list[int]] = {SWAP_HEADS: [1, 2, 0, 3], TOKENS_LAST: [1, 2, 3, 0]}
 
 
 def put_tokens_first(writer: Writer, layers: Mapping[str, Layer]) -> None:
     """Comes after the activations are written, and before the layers are."""
+    swapped = (node.outputs[0] for node in writer.nodes.values() if is_op(node, "Transpose"))
+    split = {x.layer: x for heads in swapped if (x := projection_of(heads, layers, *_TURNED))}
     readers: defaultdict[object, list[Projection | None]] = defaultdict(list)
     for name, layer in layers.items():
         node, choice = writer.nodes[name], writer.plan.choices[name]
         if layer.kind == "dense" and _may_turn(choice):
             alike = node.inputs[0], node.graph, choice.fuse_bias, choice.spec.static_bits
-            readers[alike].append(projection_of(node, layer))
+            readers[alike].append(split.get(node))
     for group in readers.values():
         projections = [projection for projection in group if projection is not None]
         if not projections:
@@ -57,6 +60,6 @@ def _turn(writer: Writer, projection: Projection, x: ir.Value) -> None:
     layer.replace_input_with(0, x)
     reshape.replace_input_with(1, writer.before(reshape).const(np.array([0, 0, *heads], np.int64)))
     reshape.attributes.pop("allowzero", None)
-    transpose.attributes.add(ir.AttrInt64s("perm", _TURNED[tuple(attribute(transpose, "perm"))]))
+    transpose.attributes.add(ir.AttrInt64s("perm", _TURNED[order_of(transpose)]))
     for value in (layer.outputs[0], operand(reshape, 0), reshape.outputs[0]):
         value.shape = None

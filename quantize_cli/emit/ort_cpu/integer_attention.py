@@ -7,6 +7,7 @@ product stays in float: in 8 bits, most of a long row's probabilities would roun
 
 import functools
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -32,7 +33,7 @@ def score_in_integers(model: ir.Model, names: Collection[str]) -> None:
     for name, found in find_attentions(model).items():
         if name in names:
             build.before(found.weighing)
-            _rewrite(build, found._replace(mask=found.mask and finite(found.mask)))
+            _rewrite(build, replace(found, mask=found.mask and finite(found.mask)))
     remove_unused(model)
 
 

@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import Builder, is_op, name_of, remove_unused
+from quantize_cli.graph.attention import attentions_in
+from quantize_cli.graph.edit import Builder, name_of, remove_unused
 from quantize_cli.graph.fusion.matching import (
     AddedMask,
     CachedAttention,
@@ -28,11 +29,10 @@ _HEAD_STEP = 8  # The kernel takes head sizes that are multiples of this.
 
 def with_fused_attention(model: ir.Model, branches: bool) -> tuple[ir.Model, int]:
     """A copy, and the number of layers fused in it. With `branches`, an If picks each operator."""
-    matches = (cached_attention(node) for node in model.graph if is_op(node, "Softmax"))
-    if not any(matches):
+    if not any(map(cached_attention, attentions_in(model.graph))):
         return model, 0
     fused = model.clone()
-    found = [cached_attention(node) for node in fused.graph if is_op(node, "Softmax")]
+    found = [cached_attention(x) for x in attentions_in(fused.graph)]
     fuser = _Fuser(fused, branches)
     count = sum(fuser.fuse(attention) for attention in found if attention)
     remove_unused(fused)
