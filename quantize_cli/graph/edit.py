@@ -1,6 +1,6 @@
 """Small helpers for reading and changing graphs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -58,6 +58,21 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
     return readers[0]
 
 
+def reached(
+    starts: Iterable[ir.Node],
+    near: Callable[[ir.Node], Iterable[ir.Node]],
+    ends: Container[ir.Node] = (),
+) -> set[ir.Node]:
+    """The `starts` and all that `near` leads to: as far as the `ends`, and not through shapes."""
+    found = {node for node in starts if not is_op(node, "Shape", "Size")}
+    pending = list(found)
+    while pending:
+        fresh = {node for node in near(pending.pop()) if not is_op(node, "Shape", "Size")} - found
+        found |= fresh
+        pending += (node for node in fresh if node not in ends)
+    return found
+
+
 def computed_from(model: ir.Model, sources: Iterable[ir.Value]) -> frozenset[str]:
     """The nodes that these values reach, other than through their shapes."""
     bodies = ((node, body) for node in model.graph.all_nodes() for body in subgraphs(node))
@@ -66,13 +81,12 @@ def computed_from(model: ir.Model, sources: Iterable[ir.Value]) -> frozenset[str
         for node, body in bodies
         for inner, outer in zip(reversed(body.outputs), reversed(node.outputs), strict=False)
     }
-    reached, pending = set[ir.Node](), list(sources)
-    while pending:
-        readers = {x for x in pending.pop().consumers() if not is_op(x, "Shape", "Size")} - reached
-        reached |= readers
-        made = [value for node in readers for value in node.outputs]
-        pending += made + [handed_out[value] for value in made if value in handed_out]
-    return frozenset(map(name_of, reached))
+
+    def readers(values: Iterable[ir.Value]) -> list[ir.Node]:
+        return [node for value in values for node in handed_out.get(value, value).consumers()]
+
+    found = reached(readers(sources), lambda x: (*x.successors(), *readers(x.outputs)))
+    return frozenset(map(name_of, found))
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import is_op, name_of, subgraphs
+from quantize_cli.graph.edit import name_of, reached, subgraphs
 from quantize_cli.plan.operators import WEIGHTED
 
 _SELECTING = ("NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique")
@@ -12,8 +12,8 @@ _SELECTING = ("NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique")
 
 def independent_outputs(model: ir.Model) -> frozenset[str]:
     """Those that no weighted layer feeds, so that quantization has nothing to change in them."""
-    reached = _downstream(model, lambda node: node.op_type in WEIGHTED or node.domain != "")
-    return frozenset(map(name_of, model.graph.outputs)) - reached
+    fed = _downstream(model, lambda node: node.op_type in WEIGHTED or node.domain != "")
+    return frozenset(map(name_of, model.graph.outputs)) - fed
 
 
 def selected_outputs(model: ir.Model) -> frozenset[str]:
@@ -26,12 +26,7 @@ def suppressed_outputs(model: ir.Model) -> frozenset[str]:
 
 
 def _downstream(model: ir.Model, is_start: Callable[[ir.Node], bool]) -> frozenset[str]:
-    reached: set[ir.Value | None] = set()
-    for node in model.graph:
-        inner = [node, *(x for body in subgraphs(node) for x in body.all_nodes())]
-        reads = not is_op(node, "Shape", "Size") and any(
-            reached.intersection(x.inputs) for x in inner
-        )
-        if reads or any(map(is_start, inner)):
-            reached.update(node.outputs)
-    return frozenset(name_of(value) for value in model.graph.outputs if value in reached)
+    owners = {x: node for node in model.graph for body in subgraphs(node) for x in body.all_nodes()}
+    starts = (owners.get(node, node) for node in model.graph.all_nodes() if is_start(node))
+    found = reached(starts, lambda node: (owners.get(x, x) for x in node.successors()))
+    return frozenset(name_of(value) for value in model.graph.outputs if value.producer() in found)

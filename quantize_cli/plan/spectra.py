@@ -4,12 +4,12 @@ A logarithm shows bins that are 80 dB under the loudest, and rounding the basis,
 it reads or writes, leaks the loud ones into them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import is_op, name_of
+from quantize_cli.graph.edit import is_op, name_of, reached
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.operators import WEIGHTED
@@ -33,10 +33,10 @@ def spectral_nodes(model: ir.Model, layers: Mapping[str, Layer]) -> dict[str, st
         if (layer := layers.get(name_of(node))) and layer.parameters > _FEW_CONSTANTS
     } - bases
     # One learned layer may lie between the two, as a trained filter bank does.
-    after = _reached(transforms, learned, forwards=True)
-    before = _reached((x for x in nodes if is_op(x, "Log")), learned, forwards=False)
+    after = reached(transforms, ir.Node.successors, learned)
+    before = reached((x for x in nodes if is_op(x, "Log")), ir.Node.predecessors, learned)
     way = after & before
-    feeding = _reached(transforms & way, learned, forwards=False) - learned
+    feeding = reached(transforms & way, ir.Node.predecessors, learned) - learned
     why = "it makes a spectrum, whose faint parts a logarithm shows"
     reasons = dict.fromkeys(map(name_of, way | feeding), why)
     return reasons | dict.fromkeys(map(name_of, bases), "it is a fixed Fourier or mel basis")
@@ -76,16 +76,3 @@ def _is_filter_bank(rows: Array) -> bool:
     is_one_run = rows.shape[1] - used[:, ::-1].argmax(axis=1) - starts == widths
     rises = (np.diff(starts) >= 0).all() and starts[-1] > starts[0]
     return bool(is_one_run.all() and rises and 1 < widths.mean() < rows.shape[1] / 3)
-
-
-def _reached(starts: Iterable[ir.Node], ends: set[ir.Node], forwards: bool) -> set[ir.Node]:
-    """Up to and including the `ends`, and not through shapes."""
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        node = pending.pop()
-        near = node.successors() if forwards else node.predecessors()
-        fresh = {x for x in near if not is_op(x, "Shape", "Size")} - found
-        found |= fresh
-        pending += fresh - ends
-    return found
