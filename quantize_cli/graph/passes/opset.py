@@ -3,6 +3,7 @@
 import onnx
 import onnx.version_converter
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
 from quantize_cli.errors import InputError
 from quantize_cli.graph import protos, store
@@ -63,12 +64,10 @@ def _unconvertible(current: int, opset: int, reason: str) -> InputError:
 
 def declare_lowest_versions(model: ir.Model) -> None:
     """Import only the domains in use, under the oldest IR version, so old runtimes load it too."""
-    graphs = list(model.graphs())
-    used = {"", *(node.domain for graph in graphs for node in graph)}
-    for domain in [domain for domain in model.opset_imports if domain not in used]:
-        del model.opset_imports[domain]
+    RemoveUnusedOpsetsPass()(model)
     imports = [onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
-    newest_type = max((v.dtype or 0 for g in graphs for v in g.initializers.values()), default=0)
+    types = (v.dtype or 0 for graph in model.graphs() for v in graph.initializers.values())
+    newest_type = max(types, default=0)
     for_types = (version for last, version in _IR_OF_NEWEST_TYPE.items() if newest_type <= last)
     model.ir_version = max(
         onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True),
