@@ -1,6 +1,7 @@
 """The terminal: results on stdout, everything else on stderr."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -8,11 +9,14 @@ import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import click
 
 from quantize_cli.errors import InputError, printable
+
+if TYPE_CHECKING:
+    from quantize_cli.support.progress import ProgressLines
 
 
 @dataclass
@@ -46,30 +50,37 @@ class Console:
 
     def trace(self, error: BaseException) -> None:
         if self.verbose:
-            with contextlib.suppress(OSError):
-                _write(sys.stderr, "".join(traceback.format_exception(error)))
+            _say("".join(traceback.format_exception(error)))
 
     def _tell(self, label: str, color: str, message: str) -> None:
         heading = f"{label}:"
         if _takes_color(sys.stderr):
             heading = click.style(heading, fg=color, bold=True)
         body = "\n".join(printable(line) for line in message.split("\n"))
-        with contextlib.suppress(OSError):
-            _write(sys.stderr, f"{heading} {body}")
+        _say(f"{heading} {body}")
+
+    @functools.cached_property
+    def _lines(self) -> "ProgressLines":
+        """Kept from one model to the next, so that a batch of quick ones shows progress too."""
+        from quantize_cli.support.progress import ProgressLines
+
+        return ProgressLines(_say)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """Show progress, and keep stdout clear of whatever a user's script or a library prints."""
-        from quantize_cli.support.progress import show_bars
+        from quantize_cli.support.progress import show_bars, show_lines
 
-        token = show_bars.set(_is_terminal(sys.stderr) and not self.quiet and not self.verbose)
+        bars = show_bars.set(_is_terminal(sys.stderr) and not self.quiet and not self.verbose)
+        lines = show_lines.set(None if self.quiet else self._lines)
         try:
             with _stdout_to_stderr(), _logging(self.verbose), warnings.catch_warnings():
                 if not self.verbose and not sys.warnoptions:
                     warnings.simplefilter("ignore")
                 yield
         finally:
-            show_bars.reset(token)
+            show_bars.reset(bars)
+            show_lines.reset(lines)
 
 
 def _is_terminal(stream: TextIO | None) -> bool:
@@ -78,6 +89,11 @@ def _is_terminal(stream: TextIO | None) -> bool:
 
 def _takes_color(stream: TextIO | None) -> bool:
     return _is_terminal(stream) and not os.environ.get("NO_COLOR")
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        _write(sys.stderr, text)
 
 
 def _write(stream: TextIO | None, text: str) -> None:
