@@ -4,6 +4,9 @@ onnxruntime's CPU provider has few float16 kernels. It computes whole stretches 
 nothing overflows, and would pass a model that gives NaN on a GPU.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, attribute, is_op
@@ -20,7 +23,14 @@ def computes_in_half(model: ir.Model) -> bool:
     return fed or any(attribute(node, "to") == _HALF for node in casts)
 
 
-def with_float16_rounding(model: ir.Model) -> ir.Model:
+def round_trip(build: Builder, x: ir.Value) -> ir.Value:
+    return build.op("Cast", build.op("Cast", x, to=_HALF.value), to=ir.DataType.FLOAT.value)
+
+
+def with_float16_rounding(
+    model: ir.Model, inside: Callable[[Builder, ir.Node], None] = lambda *_: None
+) -> ir.Model:
+    """`inside` adds to each float16 node what it loses before its result is rounded."""
     if not computes_in_half(model):
         return model
     rounded = model.clone()
@@ -28,11 +38,10 @@ def with_float16_rounding(model: ir.Model) -> ir.Model:
     halves = [x for x, kind in tensor_types(rounded).items() if kind == _HALF and x.producer()]
     compute_in_float32(rounded)
     build = Builder(rounded)
-
-    def round_trip(x: ir.Value) -> ir.Value:
-        return build.op("Cast", build.op("Cast", x, to=_HALF.value), to=ir.DataType.FLOAT.value)
-
+    nodes = dict.fromkeys(node for x in halves if x.dtype != _HALF and (node := x.producer()))
+    for node in nodes:  # First, while each still has its own neighbours.
+        inside(build, node)
     for value in halves:
-        if (node := value.producer()) is not None and value.dtype != _HALF:
-            build.after(node).intercept(value, round_trip)
+        if (producer := value.producer()) is not None and value.dtype != _HALF:
+            build.after(producer).intercept(value, partial(round_trip, build))
     return rounded
