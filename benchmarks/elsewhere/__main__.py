@@ -39,13 +39,16 @@ THREE = ("resnet18", "minilm", "yolox")
 IN_OPENVINO = ("--mode weights", "--weights float16", "--activations float16")
 TRIED = {
     "qnn": [(model, "--target qnn") for model in THREE],
-    "arm": [(model, "--target arm") for model in THREE],
+    "arm": [
+        *((model, "--target arm") for model in THREE),
+        *((model, "--target arm --activations float16") for model in ("minilm", "yolox")),
+    ],
     "openvino": [
         *((model, f"--target openvino {x}") for model in THREE for x in ("", *IN_OPENVINO)),
         *(("minilm", f"--target openvino --weights int4 --block-size {n}") for n in (64, 256)),
     ],
     "web": [(model, "--target web") for model in THREE],
-    "reference": [(model, "--activations float16") for model in HEADLINE],
+    "reference": [(model, "--target cuda --activations float16") for model in HEADLINE],
 }
 
 

@@ -8,12 +8,13 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, is_constant, is_op
 from quantize_cli.graph.rewrite import operand
+from quantize_cli.graph.rounded import with_float16_rounding
 
 _BLOCK, _LARGEST_CODE = 32, np.float32(127)
 
 
 def with_blockwise_inputs(model: ir.Model) -> ir.Model:
-    rounded = model.clone()
+    rounded = with_float16_rounding(model).clone()
     build = Builder(rounded)
     for node in list(rounded.graph.all_nodes()):
         if is_op(node, "MatMul", "Gemm") and _is_weight_only(node):

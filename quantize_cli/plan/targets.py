@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from quantize_cli.graph.imitations import Imitation
 from quantize_cli.plan.precisions import PRECISIONS, PrecisionSpec
 
 
@@ -34,8 +35,6 @@ class Target:
     """Whether `--form ort` is the default."""
     for_transformers_js: bool = False
     """Its release 3.8 runs onnxruntime 1.21, whose MatMulNBits takes only 4 bits."""
-    rounds_inputs_with_vnni: bool = False
-    """Whether, with VNNI, its runtime quantizes the input of a weight-only dense layer unasked."""
     static_shapes: bool = False
     least_range: float = 0.0
     fixed_16_bit: Mapping[str, tuple[float, int]] = field(default_factory=dict)
@@ -44,8 +43,10 @@ class Target:
     """The processors on which onnxruntime's CPU provider is this target."""
     provider: str | None = None
     """The onnxruntime provider that is this target. None for the CPU provider."""
-    caveat: str = ""
-    """How its runtime falls short of the exact arithmetic that stands in for it."""
+    imitations: tuple[tuple[Literal["always", "float16", "vnni"], Imitation], ...] = (
+        ("float16", "rounded"),
+    )
+    """When its runtime departs from exact arithmetic, and how. The first that applies is used."""
 
     @property
     def flags(self) -> str:
@@ -69,9 +70,17 @@ _ROWS = (
         rules="pair-safe unsigned weight-axis",
         pair_safe=True,
         processors=("x86", "vnni", "arm"),
+        # That of the worst of them, so that the figure and the floor hold on all.
+        imitations=(("float16", "half-sums"),),
     ),
     Target(name="vnni", rules="unsigned weight-axis", processors=("vnni",)),
-    Target(name="arm", rules="signed weight-axis", signed=True, processors=("arm",)),
+    Target(
+        name="arm",
+        rules="signed weight-axis",
+        signed=True,
+        processors=("arm",),
+        imitations=(("float16", "half-sums"),),
+    ),
     Target(
         name="web",
         rules="pair-safe unsigned weight-axis web-types",
@@ -89,7 +98,7 @@ _ROWS = (
         units="residuals",
         pair_safe=True,
         integer_bias=False,
-        rounds_inputs_with_vnni=True,
+        imitations=(("vnni", "blockwise"), ("float16", "rounded")),
         provider="OpenVINOExecutionProvider",
     ),
     Target(
@@ -127,8 +136,7 @@ _ROWS = (
         least_range=1e-4,
         fixed_16_bit={"Sigmoid": (1 / 65536, 0), "Tanh": (1 / 32768, 32768)},
         provider="QNNExecutionProvider",
-        caveat="Its 16-bit convolutions are coarser, which can cost a sensitive network several "
-        "dB. --provider qnn checks in the simulator.",
+        imitations=(("float16", "rounded"), ("always", "htp")),
     ),
 )
 TARGETS: Mapping[str, Target] = {row.name: row for row in _ROWS}

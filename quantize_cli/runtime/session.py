@@ -15,9 +15,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize_cli.errors import InputError, ToolError
-from quantize_cli.graph.blockwise import with_blockwise_inputs
+from quantize_cli.graph.imitations import IMITATED, Imitation
 from quantize_cli.graph.optional_inputs import restore_defaults
-from quantize_cli.graph.rounded import with_float16_rounding
 from quantize_cli.graph.store import as_file
 from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.runtime.qnn import QNN, require_qnn, use_qnn
@@ -27,14 +26,11 @@ from quantize_cli.support.parallel import MOST_WORKERS
 CPU = "CPUExecutionProvider"
 _NEED_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 
-Optimize = Literal["all", "fused", "exact", "rounded", "blockwise", "device", "none"]
+Optimize = Literal["all", "fused", "exact", "device", "none"] | Imitation
 """With "exact", Q/DQ is computed as written, in float, and never in an integer kernel.
 "fused" picks the kernels that "all" does, but spends no time on laying out their weights.
-"rounded" is "exact", and also rounds after each float16 node.
-"blockwise" is "rounded", and also rounds the inputs of weight-only layers to 8 bits.
+An imitation is "exact" on a rewritten graph, so it needs a model in memory.
 "device" runs on the machine's plugin, and leaves no node to the CPU."""
-IMITATED = ("rounded", "blockwise")
-"""These rewrite the graph, so they need a model in memory."""
 
 
 class RunError(ToolError):
@@ -91,8 +87,7 @@ class Session:
         # A pattern is one more block for each run at once, beside what the first runs left.
         options.enable_mem_pattern = not side_by_side
         if optimize in IMITATED and not isinstance(model, Path):
-            model = with_float16_rounding(model)
-            model = with_blockwise_inputs(model) if optimize == "blockwise" else model
+            model = IMITATED[optimize].rewrite(model)
         providers = use_qnn(options) if optimize == "device" else [machine.provider]
         file = model if isinstance(model, Path) else as_file(restore_defaults(ir.to_proto(model)))
         path = str(file if isinstance(file, Path) else file.path)

@@ -9,20 +9,18 @@ from quantize_cli.graph.edit import input_specs, name_of
 from quantize_cli.graph.load import Source
 from quantize_cli.graph.rounded import computes_in_half
 from quantize_cli.result import Result
-from quantize_cli.runtime.session import CPU, RunError
+from quantize_cli.runtime.session import RunError
 from quantize_cli.stages.loops import loop_of
 from quantize_cli.stages.verify import part_reports
 from quantize_cli.verify.check import Check
-from quantize_cli.verify.stand_in import ROUNDED
 
 
 def compared(check: Check, other: Source) -> Result:
     _check_interface(check, other)
     _ = check.judge  # First, so that a bad sample is not blamed on the other model.
-    how, machine = check.final_arithmetic, check.driver.machine
-    is_halved = computes_in_half(other.model) and not computes_in_half(check.source.model)
-    if is_halved and machine.provider == CPU and not machine.device:
-        how = "rounded"
+    if computes_in_half(other.model) and not computes_in_half(check.source.model):
+        check = replace(check, format=replace(check.format, half=True))
+    how = check.final_arithmetic
     try:
         answers, speeds = check.answers(other.model, how), check.speeds(other.model)
     except RunError as error:
@@ -35,7 +33,7 @@ def compared(check: Check, other: Source) -> Result:
         output=other.label,
         parts=part_reports(check.source, sizes_of(other)),
         layers=inspect_model(other, check.driver.machine, None).layer_reports,
-        notes=(*check.samples.notes, *result.notes, *[ROUNDED] * (how == "rounded")),
+        notes=(*check.samples.notes, *result.notes),
         warnings=(*check.samples.warnings, *result.warnings),
     )
 

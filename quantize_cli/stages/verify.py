@@ -12,12 +12,13 @@ from quantize_cli.errors import InputError, ToolError
 from quantize_cli.folder.save import StagedFolder
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.draws import draws_numbers
+from quantize_cli.graph.imitations import IMITATED
 from quantize_cli.graph.load import Source
 from quantize_cli.graph.save import Staged
 from quantize_cli.plan.targets import Format
 from quantize_cli.result import PartReport, Result, Size
 from quantize_cli.runtime.kernels import kernels_of
-from quantize_cli.runtime.session import CPU, IMITATED, RunError
+from quantize_cli.runtime.session import CPU, RunError
 from quantize_cli.search.candidates import Candidate, Proposal
 from quantize_cli.search.describe import layer_reports, refinement_counts, tensor_reports
 from quantize_cli.stages.prepare import Baseline
@@ -38,7 +39,7 @@ def verified(
     _obey_rules(candidate.model, fmt)
     _ = check.judge  # First, since a generation loop follows the model that answers first.
     # The driver can fix the draws of a model in memory. The file itself is then run for its time.
-    in_memory = draws_numbers(candidate.model) or check.arithmetic in IMITATED
+    in_memory = draws_numbers(candidate.model) or check.final_arithmetic in IMITATED
     model = candidate.model if in_memory else file.path
     try:
         answers = check.answers(model, check.final_arithmetic)

@@ -4,16 +4,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from quantize_cli.graph.imitations import IMITATED
 from quantize_cli.plan.costs import COSTS, UNMEASURED, CostModel
 from quantize_cli.plan.targets import Format, Target
 from quantize_cli.runtime.processor import kernels_saturate, processor_kind
 from quantize_cli.runtime.session import CPU, Machine, Optimize
-
-ROUNDED = "Accuracy was checked with each float16 node's result rounded, as a GPU rounds it."
-_BLOCKWISE = (
-    "With VNNI, {} rounds the input of a weight-only dense layer to 8 bits, so the check did too."
-)
-_ARM_SUMS = " ARM processors also sum in float16, which can cost a further 10 dB or more."
 
 
 def is_target(target: Target, machine: Machine) -> bool:
@@ -35,13 +30,13 @@ def costs_for(target: Target, machine: Machine) -> CostModel:
 
 
 def arithmetic_for(fmt: Format, machine: Machine) -> Optimize:
-    """Real integer kernels wherever they give the target's numbers, and otherwise exact ones."""
+    """Real integer kernels wherever they give the target's numbers, or else imitated or exact."""
     if machine.provider != CPU:
         return "all"
-    if fmt.target.rounds_inputs_with_vnni and processor_kind() == "vnni":
-        return "blockwise"
-    if fmt.half:
-        return "rounded"
+    applies = {"always": True, "float16": fmt.half, "vnni": processor_kind() == "vnni"}
+    for when, imitation in fmt.target.imitations:
+        if applies[when]:
+            return imitation
     if fmt.target.provider is not None:
         return "exact"
     overflows = kernels_saturate() and not fmt.target.pair_safe
@@ -56,15 +51,12 @@ def stand_in_notes(fmt: Format, machine: Machine) -> list[str]:
     arithmetic = arithmetic_for(fmt, machine)
     if machine.device:
         notes.append(f"Accuracy was checked in {machine.device}, with no node left to the CPU.")
-    elif fmt.half and arithmetic != "all":
-        notes.append(ROUNDED + _ARM_SUMS * ("arm" in target.processors))
+    elif arithmetic in IMITATED:
+        notes.append(f"Accuracy for {target.name} was checked {IMITATED[arithmetic].how}.")
     elif arithmetic != "all":
         is_other = target.provider or target.signed
         why = "this is not its runtime" if is_other else "this CPU's kernels would saturate"
-        exact = f"Accuracy for {target.name} was checked in exact arithmetic, since {why}."
-        notes.append(f"{exact} {target.caveat}".strip())
-    if arithmetic == "blockwise" and not fmt.precision.is_integer and not fmt.precision.floating:
-        notes.append(_BLOCKWISE.format(target.name))
+        notes.append(f"Accuracy for {target.name} was checked in exact arithmetic, since {why}.")
     return notes
 
 

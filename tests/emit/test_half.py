@@ -38,7 +38,7 @@ def spelled_out_norm(size, epsilon):
 
 @pytest.mark.parametrize("case", [residual_cnn, language_model])
 def test_it_halves_the_file_and_prints_what_float16_really_gives(case):
-    done = run(case(), **HALF)
+    done = run(case(), target="cuda", **HALF)  # Like the evaluator, it has wider sums than ARM.
     assert done.result.size.ratio > 1.9
     assert 45 < done.result.outputs[0].pooled_sqnr_db < 75
     assert done.result.outputs[0].pooled_sqnr_db == pytest.approx(reference_db(done), abs=6)
