@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from benchmarks import elsewhere
@@ -9,8 +10,16 @@ from benchmarks.elsewhere import RUNTIMES
 from quantize_cli.errors import InputError
 from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.targets import TARGETS
+from quantize_cli.runtime.session import Machine, Session
+from tests.graph.layers import HALF_LAYERS, WIDE_LAYERS, half_layers, wide_layer
 from tests.harness import outputs_of, run, sqnr_db
-from tests.models.networks import between_convs, language_model, net, residual_cnn
+from tests.models.networks import (
+    between_convs,
+    language_model,
+    net,
+    one_fragile_layer,
+    residual_cnn,
+)
 
 HALVES = [{"activations": "float16"} | x for x in ({}, {"weights": "int8"}, {"weights": "int4"})]
 FORMATS = [
@@ -28,13 +37,13 @@ def needs(target):
         pytest.skip(f"The {target} runtime is not installed. .ci/runtimes installs it.")
 
 
-def there(target, case, folder, **options):
+def there(target, case, folder, runtime=None, **options):
     """The SQNR on the runtime and as printed, both over the samples that the tool checked."""
-    needs(target)
+    needs(runtime := runtime or target)
     checked = case[1][-4:]
     done = run((case[0], case[1][:-4]), target=target, eval_data=checked, **options)
     onnx.save(done.model, folder / "m.onnx")
-    found = RUNTIMES[target].run(folder / "m.onnx", checked)
+    found = RUNTIMES[runtime].run(folder / "m.onnx", checked)
     exact = outputs_of(done.source, checked)
     measured = sqnr_db(*([y[0] for y in answers] for answers in (exact, found)))
     return measured, done.result.outputs[0].pooled_sqnr_db
@@ -43,10 +52,9 @@ def there(target, case, folder, **options):
 @pytest.mark.parametrize(("target", "options"), FORMATS, ids=str)
 def test_each_format_of_a_transformer_is_as_good_there_as_printed(target, options, tmp_path):
     measured, printed = there(target, language_model(), tmp_path, **options)
-    if (target, options) == ("arm", HALVES[0]):  # Its sums are float16 too, as the summary says.
-        assert printed > measured > 45
-    else:
-        assert measured > printed - (3 if target == "qnn" else 1) > 5
+    assert measured > printed - (3 if target == "qnn" else 1) > 5
+    if (target, options) == ("arm", HALVES[0]):
+        assert printed + 1 > measured > 45
 
 
 @pytest.mark.parametrize("target", RUNTIMES)
@@ -162,3 +170,43 @@ def test_the_check_rounds_a_weight_only_layers_input_where_openvino_does(width, 
     case = n.done(y, (1, 8, 64), lambda _: {x: spikes * n.noise(1, 8, width)})
     measured, printed = there("openvino", case, tmp_path, mode="weights", effort="fast")
     assert measured == pytest.approx(printed, abs=0.5)
+
+
+@pytest.mark.parametrize("name", WIDE_LAYERS)
+def test_a_16_bit_layer_gives_the_simulators_codes(name, tmp_path):
+    needs("qnn")
+    model, feed = wide_layer(name)
+    onnx.save(model, tmp_path / "m.onnx")
+    ((found,),) = elsewhere.qnn(tmp_path / "m.onnx", [feed])
+    imitated = Session(ir.from_proto(model), Machine(), "htp").run(feed)["y"]
+    assert np.abs(found.astype(int) - imitated).mean() < 0.5
+
+
+@pytest.mark.parametrize("case", [residual_cnn, language_model, one_fragile_layer])
+def test_16_bits_on_qnn_are_as_good_as_printed_and_no_better(case, tmp_path):
+    measured, printed = there("qnn", case(), tmp_path, activations="int16", effort="fast")
+    assert measured == pytest.approx(printed, abs=0.5)
+
+
+def test_each_float16_layer_has_an_error_of_arms_size(tmp_path):
+    needs("arm")
+    (model, feed), (wide, wide_feed) = half_layers(), half_layers(np.float32)
+    onnx.save(model, tmp_path / "m.onnx")
+    (found,), (exact,) = elsewhere.arm(tmp_path / "m.onnx", [feed]), outputs_of(wide, [wide_feed])
+    imitated = Session(ir.from_proto(model), Machine(), "half-sums").run(feed)
+    for name, y, real in zip(HALF_LAYERS, exact, found, strict=True):
+        assert sqnr_db(y, imitated[name]) == pytest.approx(sqnr_db(y, real), abs=1), name
+
+
+def old_dense_layers():
+    """In opset 13 the runtime widens the second and third, which lie between Adds."""
+    n = net()
+    x = n.dense(n.dense(n.dense(n.input("x", (1, "tokens", 16)), 16, 512), 512, 512), 512, 16)
+    y = n.dense(n.relu(x), 16, 64)
+    return n.done(y, (1, "tokens", 64), lambda _: {"x": n.noise(1, 12, 16)}, opset=13)
+
+
+@pytest.mark.parametrize(("target", "case"), [("cpu", residual_cnn), ("arm", old_dense_layers)])
+def test_float16_on_arm_is_as_good_as_printed_and_no_better(target, case, tmp_path):
+    measured, printed = there(target, case(), tmp_path, "arm", activations="float16")
+    assert measured == pytest.approx(printed, abs=2)
