@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from benchmarks.jobs import denoiser, detectors, floors, retrieval, transcribers
+from benchmarks.jobs import denoiser, detectors, fit, floors, retrieval, segmenters, transcribers
 from benchmarks.jobs.job import Job, session
 from benchmarks.peers import repair
 from benchmarks.workspace import FOLDER, QUANTIZE, ROOT, Record, Workspace, write_feeds
@@ -23,6 +23,7 @@ JOBS = {
         *(detectors.yolox, detectors.detr, transcribers.ocr, transcribers.wav2vec2),
         *(retrieval.cranfield, denoiser.dtln),
         *(floors.resnet18, floors.distilbert, floors.distilgpt2, floors.sts),
+        *(segmenters.people, segmenters.scenes, segmenters.seen_scenes),
     )
 }
 STATIC = "onnxruntime min/max", "onnxruntime_static", {"method": "MinMax"}
@@ -75,6 +76,8 @@ def _tool(*arguments: object) -> Record:
 def _printed(result: Record) -> Record:
     agreement, task = result["agreement"] or {}, result["task"] or {}
     figures = {"agreement": agreement.get("percent"), "sqnr_db": result["sqnr_db"]}
+    if "KL divergence" in agreement.get("figures", ()):
+        figures["KL"] = agreement["figures"]["KL divergence"]
     return figures | {
         key: task.get(key) for key in ("float_score", "quantized_score", "drop_percent")
     }
@@ -127,10 +130,14 @@ def _variants(name: str, job: Job, folder: Path) -> Iterator[Record]:
     for number, flags in enumerate(floors.VARIANTS.get(name, ())):
         files[flags] = folder / f"variant-{number}.onnx"
         _tool(job.model, "--data", job.data, *job.flags, *flags.split(), "-o", files[flags])
-    rows = []
+    rows, tallies = [], []
     for title, file in files.items():
-        rows.append({"file": title} | _compared(job, file) | (job.score(file) if job.score else {}))
+        if job.tallies:
+            tallies.append(job.tallies(file))
+        found = fit.figures(tallies[-1]) if tallies else _compared(job, file)
+        rows.append({"file": title} | found | (job.score(file) if job.score else {}))
         yield rows[-1]
+    yield from fit.fitted(rows, tallies)
     if "mAP" in rows[0]:
         from scipy.stats import spearmanr
 

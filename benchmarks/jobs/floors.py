@@ -3,12 +3,18 @@
 import csv
 from pathlib import Path
 
-from benchmarks.hub_feeds import read_table
+import numpy as np
+from PIL import Image
+from tokenizers import Tokenizer
+
+from benchmarks.hub_feeds import IMAGENET, nchw, read_table
+from benchmarks.jobs.fit import tallier
 from benchmarks.jobs.job import Job
 from benchmarks.subjects import from_hub
 from benchmarks.workspace import Workspace
+from quantize_cli.numerics.tensors import Array, Feed
 
-PHOTOGRAPHS = 500
+CALIBRATION_PHOTOGRAPHS = 128
 QUICK = "--effort fast --samples 32"
 
 
@@ -16,38 +22,61 @@ def simulated(*bits: int) -> list[str]:
     return [f"{QUICK} --method mse --simulate-bits {n}" for n in bits]
 
 
+def refined(*bits: int) -> list[str]:
+    return [f"--samples 64 --simulate-bits {n}" for n in bits]
+
+
+MINMAX = f"{QUICK} --method minmax"
+MASKS = [MINMAX, *simulated(6, 7, 8), *refined(5, 6, 7, 8)]
 VARIANTS = {
-    "yolox": [f"{QUICK} --method minmax", f"{QUICK} --method mse", *simulated(7, 9, 10, 11, 12)],
-    "resnet18": simulated(6, 7, 8),
-    "distilbert": simulated(5, 6, 7),
+    "yolox": [
+        MINMAX,
+        f"{QUICK} --method mse",
+        *simulated(7, 9, 10, 11, 12, 13, 14),
+        *refined(11, 12),
+    ],
+    "resnet18": [MINMAX, *simulated(7, 8), *refined(6, 7)],
+    "distilbert": [*simulated(5, 6, 7), *refined(5)],
     "ocr": [QUICK, *simulated(7)],
-    "distilgpt2": [QUICK, *simulated(9, 10)],
+    "distilgpt2": [
+        *(QUICK, *simulated(9, 10)),
+        *("--effort balanced", "--weights int4", "--simulate-bits 10", "--simulate-bits 11"),
+    ],
     "sts": simulated(5, 6, 7),
+    **dict.fromkeys(("people", "scenes", "seen_scenes"), MASKS),
 }
 
 
 def resnet18(space: Workspace, sources: Path) -> Job:
-    folder, rows = space.work / "jobs/photos", read_table(space.data / "photos/labels.csv")
-    for part, chosen in (("calibration", rows[:128]), ("evaluation", rows[-PHOTOGRAPHS:])):
+    model, photos = from_hub(space, "resnet18"), space.data / "photos"
+    folder, rows = space.work / "jobs/photos", read_table(photos / "labels.csv")
+    first, rest = rows[:CALIBRATION_PHOTOGRAPHS], rows[CALIBRATION_PHOTOGRAPHS:]
+    for part, chosen in (("calibration", first), ("evaluation", rest)):
         (folder / part).mkdir(parents=True, exist_ok=True)
         for row in chosen:
-            (folder / part / row["file"]).write_bytes(
-                (space.data / "photos" / row["file"]).read_bytes()
-            )
-    evaluation = [
-        "--eval-data",
-        folder / "evaluation",
-        "--labels",
-        space.data / "photos/labels.csv",
-    ]
-    return Job(
-        from_hub(space, "resnet18"), ["--task", "classify"], folder / "calibration", evaluation
-    )
+            (folder / part / row["file"]).write_bytes((photos / row["file"]).read_bytes())
+
+    def feed(name: str) -> Feed:
+        image = Image.open(photos / name).convert("RGB").resize((235, 235)).crop((5, 5, 229, 229))
+        return {"pixel_values": nchw(image, *(255 * np.array(IMAGENET)))}
+
+    evaluation = ["--eval-data", folder / "evaluation", "--labels", photos / "labels.csv"]
+    tallies = tallier(model, [feed(row["file"]) for row in rest], _labels(rest))
+    return Job(model, ["--task", "classify"], folder / "calibration", evaluation, tallies=tallies)
 
 
 def distilbert(space: Workspace, sources: Path) -> Job:
     train, dev = (space.data / f"text/sst2_{part}.tsv" for part in ("train500", "dev"))
-    return Job(from_hub(space, "distilbert"), ["--task", "classify"], train, ["--eval-data", dev])
+    model, rows = from_hub(space, "distilbert"), read_table(dev)
+    tokenizer = Tokenizer.from_file(str(model.parent / "tokenizer.json"))
+    ids = (np.array([tokenizer.encode(row["sentence"]).ids]) for row in rows)
+    feeds = [{"input_ids": x, "attention_mask": np.ones_like(x)} for x in ids]
+    tallies = tallier(model, feeds, _labels(rows))
+    return Job(model, ["--task", "classify"], train, ["--eval-data", dev], tallies=tallies)
+
+
+def _labels(rows: list[dict[str, str]]) -> list[Array]:
+    return [np.array(int(row["label"])) for row in rows]
 
 
 def distilgpt2(space: Workspace, sources: Path) -> Job:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from quantize_cli.numerics.tensors import Feed
+from quantize_cli.numerics.tensors import Array, Feed
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Job:
     evaluation: Sequence[object]  # flags that name other samples, and then their labels
     score: Callable[[Path], dict[str, float]] | None = None  # of a file, on those samples
     feeds: Callable[[], Sequence[Feed]] = tuple  # calibrate the peers; the first is timed
+    tallies: Callable[[Path], Array] | None = None  # of a file, for each sample; see `fit`
 
 
 def session(model: Path) -> onnxruntime.InferenceSession:
