@@ -7,6 +7,8 @@ from typing import Literal
 
 Status = Literal["ok", "skipped", "gate_missed", "nothing_quantized", "bad_input", "fault"]
 
+Outcome = Literal["met", "missed", "undecided"]
+
 EXIT_CODES: Mapping[Status, int] = {
     "ok": 0,
     "skipped": 0,
@@ -42,6 +44,9 @@ class Speed:
     provider: str
     phases: Mapping[str, "Speed"] = field(default_factory=dict)
     """For a generation loop: the "prompt", with any encoder, and "each token" after it."""
+    busy: bool = False
+    """Whether other programs took the processor. The timing is then on one thread."""
+    threads_asked: int = 1
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,9 @@ class OutputQuality:
     no_evidence: str | None = None
     """What the float model gives on every sample, where that proves nothing: "empty", "the same"
     or "NaN or infinite". `sqnr_db` is then NaN, unless the result is plainly wrong."""
+    low_db: float = -math.inf
+    high_db: float = math.inf
+    """The ends of the 95% interval round `sqnr_db`."""
 
     @property
     def rank(self) -> float:
@@ -85,6 +93,9 @@ class TaskScore:
     samples: int
     higher_is_better: bool = True
     error_rate: bool = False
+    low: float = -math.inf
+    high: float = math.inf
+    """The ends of the 95% interval round `drop_percent`. Worked out only for `--max-drop`."""
 
     @property
     def drop_percent(self) -> float:
@@ -140,6 +151,12 @@ class Gate:
     measured: float
     passed: bool
     message: str
+    outcome: Outcome = "met"
+    """Only "met" passes: the whole interval, from `low` to `high`, is then within the limit."""
+    low: float = -math.inf
+    high: float = math.inf
+    needed: int | None = None
+    """About how many checked samples would decide an undecided one."""
 
 
 @dataclass(frozen=True)
@@ -201,6 +218,19 @@ class DataSummary:
     check_samples: int
     held_out: bool
     synthetic: bool
+    looks: int = 1
+    """More than one where an undecided gate had more samples read."""
+
+
+@dataclass(frozen=True)
+class FrontierPoint:
+    """One allocation of precisions that no other beats. Its figures are estimates."""
+
+    closeness_db: float
+    """The SQNR or, with a task, its loss in decibels."""
+    speedup: float
+    size_bytes: int
+    chosen: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -243,6 +273,11 @@ class Result:
     """For a folder: its quantized files."""
     variant: str | None = None
     """Which of `--variants` this is."""
+    floor: Gate | None = None
+    """The quality floor, judged as a gate is. It fails no run."""
+    next_step: str | None = None
+    """What to try, where the result is under its floor."""
+    frontier: tuple[FrontierPoint, ...] = field(default=(), repr=False)
     choices: Mapping[str, object] = field(default_factory=dict, repr=False)
     """All that the search decided. Pass it as `choices=` to make the same model with no search."""
 

@@ -27,6 +27,7 @@ def shortest_timings(monkeypatch):
     """No test asserts a measured speed, so none needs a narrow interval for it."""
     monkeypatch.setattr("quantize_cli.verify.check._TIMING_SECONDS", 0)
     monkeypatch.setattr("quantize_cli.runtime.timing._TURN_SECONDS", 1e-6)
+    monkeypatch.setattr("quantize_cli.runtime.timing._BUSY_TURN_SECONDS", 1e-6)
 
 
 @pytest.fixture

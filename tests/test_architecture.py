@@ -49,7 +49,7 @@ def test_measurements_reach_the_model_only_through_a_driver():
 
 
 def test_no_stage_is_handed_the_whole_job():
-    assert {part for part, name in imports() if name.endswith("pipeline.Job")} == {"api"}
+    assert {part for part, name in imports() if name.endswith("job.Job")} == {"api", "pipeline"}
 
 
 def test_no_two_classes_share_a_name():

@@ -1,6 +1,5 @@
 """Whole runs that a task judges and steers."""
 
-import dataclasses
 import json
 
 import jiwer
@@ -15,7 +14,6 @@ from PIL import Image
 
 import quantize_cli
 from quantize_cli import InputError
-from quantize_cli.recipe.effort import EFFORTS
 from quantize_cli.report.analysis import analysis_text
 from quantize_cli.report.page import render_html
 from tests.harness import outputs_of, run
@@ -58,16 +56,16 @@ def test_a_low_sqnr_costs_nothing_where_the_answers_hold():
 def test_a_needless_precaution_is_taken_back():
     rng = np.random.default_rng(0)
     model = jobs.model_of(
-        "(float[1, 16, 8, 8] x) => (float[1, 16, 1, 1] y)",
+        "(float[1, 256, 8, 8] x) => (float[1, 256, 1, 1] y)",
         "a = Conv(x, w)  b = Exp(a)  y = GlobalAveragePool(b)",
-        w=jobs.mixing(rng, 16)[0].reshape(16, 16, 1, 1),
+        w=jobs.mixing(rng, 256)[0].reshape(256, 256, 1, 1),
     )
     feeds = [
-        {"x": (rng.normal(size=(1, 16, 1, 1)) + x["x"] / 9).astype("f4")}
-        for x in jobs.noise(96, "x", 1, 16, 8, 8)
+        {"x": (rng.normal(size=(1, 256, 1, 1)) + x["x"] / 9).astype("f4")}
+        for x in jobs.noise(96, "x", 1, 256, 8, 8)
     ]
-    assert run((model, feeds)).precisions == ["weights"]
-    assert run((model, feeds), task="classify", min_agreement=70).precisions == ["int8"]
+    assert run((model, feeds), form="qdq").precisions == ["weights"]
+    assert run((model, feeds), form="qdq", task="classify", min_agreement=70).precisions == ["int8"]
 
 
 def test_outputs_that_nobody_reads_raise_no_layer():
@@ -78,17 +76,6 @@ def test_outputs_that_nobody_reads_raise_no_layer():
     assert any(x.raised for x in run((model, feeds), form="qdq").result.layers)
     with pytest.raises(InputError, match=r"matches no output.* Those are logits, other"):
         run((model, feeds), outputs="boxes")
-
-
-@pytest.mark.parametrize("runs", [1, 200, 420, 600])
-def test_a_search_keeps_within_its_budget_and_gives_a_model(runs, monkeypatch):
-    monkeypatch.setitem(EFFORTS, "balanced", dataclasses.replace(EFFORTS["balanced"], runs=runs))
-    case = jobs.stack(30.0), jobs.noise(64, "h0", 1, 48)
-    first, second = (
-        run(case, min_sqnr=-50, task="classify", min_agreement=99.9, form="qdq") for _ in "ab"
-    )
-    assert first.result.search_runs <= runs and first.precisions == second.precisions
-    assert any("used up its budget" in note for note in first.result.notes)
 
 
 def test_too_few_samples_are_a_warning_and_enough_are_held_out():
@@ -109,8 +96,8 @@ def test_analyze_ranks_by_the_task():
     feeds = jobs.noise(96, "h0", 1, 48)
     analysis = quantize_cli.analyze(jobs.stack(30.0), feeds, task="classify", form="qdq")
     assert analysis.layers[0].name == "dense0" and analysis.layers[-1].alone_db == 200
-    assert analysis.agreement.percent < 97.5 <= analysis.layers[-1].cumulative_percent
-    assert "97.5% agreement, met with" in analysis_text(analysis) and "dense0" in analysis.overrides
+    assert analysis.agreement.percent < 98 <= analysis.layers[-1].cumulative_percent
+    assert "98% agreement, met with" in analysis_text(analysis) and "dense0" in analysis.overrides
 
 
 @pytest.fixture
@@ -168,7 +155,7 @@ def test_compare_fails_a_detector_that_lost_its_boxes(pictures, cli):
         "--resize",
         "letterbox",
         "--min-agreement",
-        "90",
+        "80",
         "--json",
     )
     for other, code in (("good", 0), ("bad", 1)):

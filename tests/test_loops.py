@@ -1,7 +1,6 @@
 """Whole runs on folders: generation loops, and a user's driver."""
 
 import json
-from dataclasses import replace
 
 import jiwer
 import numpy as np
@@ -13,10 +12,7 @@ import soundfile
 import quantize_cli
 from quantize_cli import InputError
 from quantize_cli.graph import protos
-from quantize_cli.recipe.effort import EFFORTS, Effort
 from quantize_cli.report.page import render_html
-from quantize_cli.search.goal import Goal
-from quantize_cli.search.sensitivity import Sensitivity
 from tests.harness import initializers, sqnr_db
 from tests.models import folders
 
@@ -117,29 +113,9 @@ def test_a_table_is_read_from_a_smoothed_float16_head(table, tmp_path, texts):
     assert wide.refinements["tied table"] == 1
 
 
-@pytest.mark.parametrize("others_hold", [True, False])
-def test_weights_get_over_8_bits_only_if_all_samples_miss_the_floor(
-    others_hold, tmp_path, monkeypatch
+def test_the_search_raises_branch_copies_together_and_holds_one_floor_over_both_files(
+    tmp_path, texts
 ):
-    def is_met(goal, sensitivity, choices):
-        if any(choice.spec.weight_bits > 8 for choice in choices.values()):
-            return True
-        is_bare = goal.least_percent <= goal.floor_percent
-        return others_hold and is_bare and len(sensitivity.trials.samples) > 4
-
-    few = replace(EFFORTS["balanced"].for_loop(False), trial_work=0, task_samples=(4, 2))
-    monkeypatch.setattr(Effort, "for_loop", lambda *_: few)
-    monkeypatch.setattr(Goal, "is_met", is_met)
-    # Every step helps. Measured on four samples, that would be left to chance.
-    monkeypatch.setattr(Sensitivity, "together_db", lambda _, x: sum(c.raised for c in x.values()))
-    folders.sentences(texts := tmp_path / "texts.txt", 24)
-    result = quantize_cli.quantize(folders.encoder_decoder(tmp_path / "t5"), texts, **QUICK)
-    wide = [x for x in result.layers if x.precision in ("float16", "float")]
-    assert bool(wide) != others_hold
-    assert any(x.raised for x in result.layers)
-
-
-def test_the_search_raises_twins_together_and_holds_one_floor_over_both_files(tmp_path, texts):
     source = folders.encoder_decoder(tmp_path / "t5")
     plain = quantize_cli.quantize(source, texts, weights="int4", **QUICK)
     floor = plain.sqnr_db + 6  # Words would be too few here to tell chance from a gain.
@@ -332,7 +308,7 @@ def test_a_driver_that_returns_text_is_searched_by_its_words(pipeline, texts):
     plain = quantize_cli.quantize(pipeline, texts, min_agreement=1, **options)
     held = quantize_cli.quantize(pipeline, texts, min_agreement=90, **options)
     assert (plain.agreement.task, plain.agreement.count) == ("generate", 90)
-    assert plain.agreement.percent < 90 <= held.agreement.percent
+    assert plain.agreement.low < 90 <= held.agreement.low
     assert len({x.harm_db for x in held.layers}) == 4
 
 
@@ -388,7 +364,7 @@ def test_two_padded_chats_each_add_several_tokens_to_their_cache(tmp_path, texts
 
 def test_an_adapters_weights_can_still_be_fed(tmp_path, texts):
     source, rng = folders.causal(tmp_path / "lm", adapter=True), np.random.default_rng(0)
-    quantize_cli.quantize(source, texts, **QUICK)
+    quantize_cli.quantize(source, texts, threads=1)
     shapes = {"A": (folders.WIDTH, 8), "B": (8, folders.WIDTH)}
     adapter = {
         f"{layer}.lora_{part}": rng.normal(0, 0.1, shape).astype("f")

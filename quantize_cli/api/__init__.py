@@ -11,6 +11,7 @@ import onnx
 from quantize_cli import pipeline
 from quantize_cli.api.jobs import checked_recipe, job_for
 from quantize_cli.api.outputs import check_writes, destination_of, kept_result, run_into
+from quantize_cli.api.runs import naming, run_all, run_comparison
 from quantize_cli.api.variants import quantize_variants
 from quantize_cli.data.sample import DataSource
 from quantize_cli.errors import InputError
@@ -20,7 +21,6 @@ from quantize_cli.recipe.variants import variant_options
 from quantize_cli.result import Analysis, Result
 from quantize_cli.search.saved import read_saved
 from quantize_cli.stages.load import load_model
-from quantize_cli.verify.gates import check_agreement, check_measurable
 
 Model: TypeAlias = StrPath | onnx.ModelProto
 
@@ -93,14 +93,14 @@ def quantize(
         destination, given, recipe.options, {**options, "data": data, "eval_data": eval_data}
     )
     job = dataclasses.replace(job_for(given, data, eval_data, options), saved=saved)
-    check_measurable(job.check, job.recipe)
+    job.check.refuse_unmeasurable()
     if isinstance(destination, Path):
         is_named = not (output is None or isinstance(output, DefaultName))
         kept = kept_result(job, destination) if skip_existing else None
-        return kept or pipeline.run(job, destination, is_named)
+        return kept or run_all([job], destination, is_named)[0]
     if destination is not None:
         return run_into(job, destination)
-    result = pipeline.run(job, None)
+    (result,) = run_all([job], None)
     unwritten = "Nothing was written: pass output= a path or a binary file object."
     return dataclasses.replace(result, warnings=(unwritten, *result.warnings))
 
@@ -120,8 +120,8 @@ def compare(
     has_driver = checked_recipe(options).task.driver is not None
     given, candidate = _path_or_proto(model), load_model(_path_or_proto(other), has_driver)
     job = job_for(given, data, eval_data, options, compares=True)
-    check_measurable(job.check, job.recipe)
-    return dataclasses.replace(pipeline.compare(job, candidate), output=candidate.label)
+    job.check.refuse_unmeasurable()
+    return dataclasses.replace(run_comparison(job, candidate), output=candidate.label)
 
 
 def analyze(
@@ -139,8 +139,9 @@ def analyze(
     given = _path_or_proto(model)
     check_writes(None, given, recipe.options, {**options, "data": data, "eval_data": eval_data})
     job = job_for(given, data, eval_data, options)
-    check_agreement(job.check)
-    return pipeline.analyze(job)
+    job.check.refuse_unmeasurable()
+    with naming(job.source):
+        return pipeline.analyze(job)
 
 
 def _path_or_proto(model: object) -> Path | onnx.ModelProto:

@@ -10,7 +10,7 @@ from quantize_cli.data.sample import DataSource
 from quantize_cli.errors import InputError
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.load import Source
-from quantize_cli.pipeline import Job
+from quantize_cli.job import Job
 from quantize_cli.plan.targets import TARGETS
 from quantize_cli.recipe.files import files_read
 from quantize_cli.recipe.keywords import make_options

@@ -9,11 +9,11 @@ from typing import BinaryIO
 
 import onnx
 
-from quantize_cli import pipeline
+from quantize_cli.api.runs import run_all, run_comparison
 from quantize_cli.errors import InputError
 from quantize_cli.folder.manifest import written_files
 from quantize_cli.folder.save import check_output_folder
-from quantize_cli.pipeline import Job
+from quantize_cli.job import Job
 from quantize_cli.recipe.files import Use, default_output
 from quantize_cli.recipe.keywords import StrPath
 from quantize_cli.recipe.options import Gates, Options
@@ -84,7 +84,7 @@ def kept_result(job: Job, output: Path, files: Mapping[str, Path] | None = None)
         )
     else:
         # The file may never have been held to these gates, or not on this evaluation data.
-        result = pipeline.compare(job, existing)
+        result = run_comparison(job, existing)
     if result.status != "ok":
         return None
     return dataclasses.replace(result, status="skipped", output=str(output))
@@ -93,7 +93,7 @@ def kept_result(job: Job, output: Path, files: Mapping[str, Path] | None = None)
 def run_into(job: Job, file: BinaryIO) -> Result:
     with staging_folder(ScratchFile(".onnx").path) as folder:
         path = folder / "model.onnx"
-        result = pipeline.run(job, path)
+        (result,) = run_all([job], path, is_named=True)
         if len(os.listdir(folder)) > 1:
             raise InputError(
                 f"{job.source.label}: the result needs external data, which a file object "

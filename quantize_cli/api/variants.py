@@ -8,20 +8,19 @@ from typing import BinaryIO
 
 import onnx
 
-from quantize_cli import pipeline
 from quantize_cli.api.jobs import checked_recipe, job_for, recipe_for
 from quantize_cli.api.outputs import check_writes, kept_result
+from quantize_cli.api.runs import run_all
 from quantize_cli.data.sample import DataSource
 from quantize_cli.errors import InputError
 from quantize_cli.folder.source import FolderSource
-from quantize_cli.pipeline import Job
+from quantize_cli.job import Job
 from quantize_cli.recipe.files import variants_output
 from quantize_cli.recipe.keywords import StrPath, make_options
 from quantize_cli.recipe.resolve import fastest_form, for_variants
 from quantize_cli.recipe.variants import VARIANTS, place_of
 from quantize_cli.result import Result
 from quantize_cli.search.saved import read_saved
-from quantize_cli.verify.gates import check_measurable
 
 
 def quantize_variants(
@@ -47,13 +46,16 @@ def quantize_variants(
         check_writes(path, model, checked_recipe(given).options, settings)
     first = job_for(model, data, eval_data, next(iter(each.values())))
     recipes = {name: for_variants(recipe_for(first.source, given)) for name, given in each.items()}
-    jobs = {n: dataclasses.replace(first, recipe=x, saved=saved[n]) for n, x in recipes.items()}
+    jobs = {
+        n: dataclasses.replace(first, recipe=x, saved=saved[n], variant=n)
+        for n, x in recipes.items()
+    }
     for job in jobs.values():
-        check_measurable(job.check, job.recipe)
+        job.check.refuse_unmeasurable()
     kept = [_kept_variant(job, name, output) for name, job in jobs.items() if skip_existing]
     if kept and all(kept):
         return list(filter(None, kept))
-    return pipeline.run_variants(dict(jobs.items()), output)
+    return run_all(list(jobs.values()), output)
 
 
 def _kept_variant(job: Job, name: str, output: Path) -> Result | None:

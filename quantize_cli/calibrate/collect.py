@@ -43,18 +43,18 @@ def observe(
 ) -> Iterator[Outcome]:
     """`visit(index, tensors)` for each sample, on worker threads, with padded tokens left out.
 
-    Twins each get the rows of both.
+    Branch copies each get the rows of both.
     """
     layers = find_layers(model)
     spatial = {layer.input for layer in layers.values() if layer.kind == "conv"}
-    twins = {
+    copies = {
         (layers[x.follows].input, x.input): x.weight.inputs for x in layers.values() if x.follows
     }
 
     def show(index: int, feed: Feed, taps: Feed) -> Outcome:
         real = real_tokens(feed)
         taps = {name: x if name in spatial else drop_padding(x, real) for name, x in taps.items()}
-        for (first, second), width in twins.items():
+        for (first, second), width in copies.items():
             if first != second and first in taps and second in taps:
                 rows = [taps[name].reshape(1, -1, width) for name in (first, second)]
                 taps[first] = taps[second] = np.concatenate(rows, axis=1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -43,8 +44,11 @@ def _along(
         feeds = [variations.resized(start, axes, length * times) for times in (1, 2, 4)]
         with contextlib.suppress(RunError):
             run = Pass(feeds, driver.machine, "trying longer inputs")
-            seen = list(run.taps(model, tensors, _peaks))
-            return [name for name in (seen[0] if seen else ()) if _grows([x[name] for x in seen])]
+            seen = defaultdict(list)
+            for peaks in run.taps(model, tensors, _peaks):
+                for tensor, peak in peaks.items():
+                    seen[tensor].append(peak)
+            return [tensor for tensor, peaks in seen.items() if _grows(peaks)]
     return []
 
 

@@ -34,7 +34,7 @@ class Ranges:
     joints: Mapping[str, Joint] = field(default_factory=dict)
     spans: Mapping[str, Span] = field(default_factory=dict)
     """Of each tensor that only an activation reads, the values that it tells apart."""
-    roomy: bool = False
+    unclipped: bool = False
     """Clip nothing, whatever the method, and leave room for values that calibration did not see."""
     _chosen: dict[tuple[str, int], Range] = field(default_factory=dict, init=False)
 
@@ -100,14 +100,14 @@ class Ranges:
     def _by_method(self, tensor: str, grid: Grid) -> Range:
         statistics = self.statistics[tensor]
         if grid.floating:  # Clipping buys a float no finer steps, so `auto` clips nothing.
-            method = "absmax" if self.method == "auto" or self.roomy else self.method
+            method = "absmax" if self.method == "auto" or self.unclipped else self.method
             found = choose_range(statistics, method, replace(grid, floating=False), self.percentile)
             return replace(found, sqnr_db=FLOAT8_DB)
         # With 16 bits the steps are so fine that room costs nothing, and no tail is flat to them.
         is_fine = grid.bits > 12
         least, most = _EVERYTHING if is_fine else self._span(tensor)
         telling = statistics.clamped(least, most) if tensor in self.spans else statistics
-        if not (self.roomy or (self.method == "auto" and is_fine)):
+        if not (self.unclipped or (self.method == "auto" and is_fine)):
             return choose_range(telling, self.method, grid, self.percentile)
         # Samples that all reach the same peak, as at a clamp, show that no more room is needed.
         varies = statistics.count and statistics.average_peak < 0.98 * statistics.peak

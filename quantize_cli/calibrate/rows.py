@@ -1,7 +1,7 @@
 """A bounded sample of the rows that each layer multiplies by its weights, kept on disk."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -27,8 +27,9 @@ class _Input(NamedTuple):
 
 
 class RowSample:
-    def __init__(self, layers: Iterable[Layer], most: int, samples: int) -> None:
-        self._samples = samples
+    def __init__(self, layers: Iterable[Layer], most: int, samples: Sequence[int]) -> None:
+        """Only the calls at these places give rows."""
+        self._places = {index: place for place, index in enumerate(samples)}
         self._sources = {layer.name: _source(layer, most) for layer in layers if layer.is_product}
         self._files = {source: ScratchFile(".rows") for source in self._sources.values()}
         self._undone: Rescalings = {}
@@ -46,11 +47,10 @@ class RowSample:
     def pick(self, index: int, taps: Feed) -> dict[_Input, Array]:
         """One sample's share of the rows. The positions depend on its index and shapes alone."""
         rng = np.random.default_rng(index)
-        picked = {}
-        for source in self._files:
+        picked, place, calls = {}, self._places.get(index, 0), len(self._places)
+        for source in self._files if index in self._places else ():
             x = taps.get(source.tensor)
-            count = -(-source.rows * (index + 1) // self._samples)
-            count -= -(-source.rows * index // self._samples)
+            count = -(-source.rows * (place + 1) // calls) + (-source.rows * place // calls)
             if x is None or x.size == 0 or count == 0:
                 continue
             if source.window is None:

@@ -1,6 +1,7 @@
 """Which tensors a draft needs calibrated, and what they show of each layer's use."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from quantize_cli.calibrate.statistics import Statistics
@@ -34,6 +35,19 @@ def work_of(layer: Layer, seen: Statistics | None, calls: int) -> float:
         return float(layer.parameters)
     rows = seen.count / calls / layer.weight.inputs
     return layer.parameters * rows / math.prod(layer.window.strides if layer.window else ())
+
+
+def following_values(
+    draft: Draft, statistics: Mapping[str, Statistics], plan: Plan, calls: int
+) -> Counter[str]:
+    """For each layer: the values that quantized nodes write in one call, up to the next layer."""
+    counts, layer = Counter[str](), ""
+    for node in draft.model.graph.all_nodes():
+        if node.name in draft.layers:
+            layer = name_of(node)
+        elif (name := name_of(node.outputs[0])) in plan.writes and name not in plan.clamped:
+            counts[layer] += statistics[name].count // calls if name in statistics else 0
+    return counts
 
 
 def _nested_outputs(draft: Draft) -> dict[str, str]:

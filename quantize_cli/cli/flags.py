@@ -140,8 +140,16 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("min_sqnr", "DB", "Fail if any output is under this SQNR. Also sets the floor."),
         Flag("min_agreement", "PERCENT", "Fail under this agreement. Also sets the task's floor."),
         Flag("max_drop", "PERCENT", "Fail if the task score loses more than this share."),
-        Flag("min_speedup", "X", "Fail if the result is not this many times faster."),
-        Flag("max_size", "SIZE", "Fail if the result is larger, as in 500KB or 25MB."),
+        Flag(
+            "min_speedup",
+            "X",
+            "Make the most faithful model that is this many times faster, or fail.",
+        ),
+        Flag(
+            "max_size",
+            "SIZE",
+            "Make the most faithful model within this size, as in 25MB, or fail.",
+        ),
         Flag("strict", None, "Fail if there is any warning."),
     ),
 }

@@ -59,7 +59,7 @@ def publish(results: Sequence[Result], console: Console, reports: Iterable[Path]
 
 def _problems(result: Result) -> list[str]:
     missed = [
-        f"--{gate.name} missed: {printable(gate.message)}"
+        f"--{gate.name} {gate.outcome}: {printable(gate.message)}"
         for gate in result.gates
         if not gate.passed
     ]

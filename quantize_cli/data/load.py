@@ -1,7 +1,8 @@
 """The samples of one run: found, divided into calibration and evaluation, and described."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from quantize_cli.data.describe import describe
@@ -12,9 +13,12 @@ from quantize_cli.data.selection import (
     Pick,
     Selection,
     apart_from,
+    fit_and_choose,
+    grouped,
     halve,
     hold_out,
     in_order,
+    split_of,
     spread,
 )
 from quantize_cli.data.shaping.conform import pin_shapes, show_inputs
@@ -82,20 +86,26 @@ def open_pools(data: DataSource | None, eval_data: DataSource | None, context: C
 
 def divided(pools: Pools, choose_scoring: ChooseScoring, *, has_task: bool) -> Samples:
     pool, context, options = pools.data, pools.context, pools.context.options
+    counts_events = has_task or options.is_gated
     if pools.evaluation is not None:
         scoring = choose_scoring(pools.evaluation, context, evaluates=True)
-        return _evaluated(None if options.compares else pool, pools.evaluation, context, scoring)
+        pool = None if options.compares else pool
+        return _evaluated(_Division(pool, pools.evaluation, context, scoring, counts_events))
     if options.needs_score:
         raise _no_metric()
     if pool is None:
         pool = Pool("made-up values", made_up(_TIMING_SAMPLES, context), synthetic=True)
-        check = in_order(spread(pool.samples, _TIMING_SAMPLES, options.seed))
-        return _samples(Selection([], check, held_out=True), pool, pool, context)
-    chosen = hold_out(pool.samples, context, for_task=has_task)
+        chosen = Selection(
+            [], in_order(*grouped(spread(pool.samples, context, _TIMING_SAMPLES))), True
+        )
+    else:
+        chosen = hold_out(pool.samples, context, has_task)
     scoring = None if pool.synthetic else choose_scoring(pool, context, evaluates=False)
     # Only a score that needs no labels, such as perplexity.
-    metric = scoring.metric_for(chosen.check) if scoring and not scoring.labelled else None
-    return replace(_samples(chosen, pool, pool, context), metric=metric)
+    scoring = None if scoring is None or scoring.labelled else scoring
+    return _Division(pool, pool, context, scoring, counts_events).samples(
+        chosen, (), options.samples
+    )
 
 
 def _open(source: DataSource | None, context: Context, label: str) -> Pool | None:
@@ -112,22 +122,77 @@ def _open(source: DataSource | None, context: Context, label: str) -> Pool | Non
     return Pool("random values", made_up(count, context), synthetic=True)
 
 
-def _evaluated(
-    pool: Pool | None, evaluation: Pool, context: Context, scoring: Scoring | None
-) -> Samples:
+@dataclass(frozen=True)
+class _Division:
+    pool: Pool | None
+    evaluation: Pool
+    context: Context
+    scoring: Scoring | None
+    counts_events: bool
+
+    def samples(self, chosen: Selection, search: Sequence[Pick], taken: int) -> Samples:
+        """`taken` of the evaluation pool have been looked at."""
+        context, scoring, calibration = self.context, self.scoring, chosen.calibration
+        metrics = [scoring.metric_for(x) if scoring and x else None for x in (chosen.check, search)]
+        unread = max(len(self.evaluation.samples) - taken, 0) * chosen.held_out
+        fit, choose = fit_and_choose(calibration, self.counts_events)
+        return Samples(
+            feeds_of([pick.sample for pick in calibration]),
+            fit=fit,
+            choose=choose,
+            check=split_of(chosen.check),
+            held_out=chosen.held_out,
+            calibration_ids=tuple(pick.identity for pick in calibration),
+            check_ids=tuple(pick.identity for pick in chosen.check),
+            description=self._description(chosen),
+            metric=metrics[0],
+            search=split_of(search),
+            search_metric=metrics[1],
+            synthetic=self.evaluation.synthetic,
+            notes=_briefly(
+                [*context.notes, *(() if self.evaluation.synthetic else _on_copies(chosen))]
+            ),
+            warnings=_briefly(context.warnings),
+            peaks=[pick.peaks for pick in calibration],
+            unread=unread,
+            widened=partial(self._widened, chosen, search, taken) if unread else None,
+            files=frozenset(context.files),
+        )
+
+    def _widened(
+        self, chosen: Selection, search: Sequence[Pick], taken: int, count: int
+    ) -> Samples:
+        more = spread(self.evaluation.samples, self.context, count, taken)
+        used, check, more = grouped([*chosen.calibration, *search], chosen.check, more)
+        spent = {pick.group for pick in used}
+        check = in_order([*check, *(pick for pick in more if pick.group not in spent)])
+        return self.samples(replace(chosen, check=check), search, taken + count)
+
+    def _description(self, chosen: Selection) -> str:
+        pool, evaluation = self.pool, self.evaluation
+        if pool is None or pool is evaluation:
+            used = in_order({p.index: p for p in [*chosen.calibration, *chosen.check]}.values())
+            return describe(evaluation.origin, len(evaluation.samples), used)
+        calibration = describe(pool.origin, len(pool.samples), chosen.calibration)
+        return f"{calibration}; evaluation from {evaluation.origin}"
+
+
+def _evaluated(division: _Division) -> Samples:
+    evaluation, context, scoring = division.evaluation, division.context, division.scoring
     options = context.options
     if scoring is None and options.needs_score:
         raise _no_metric()
     count = len(evaluation.samples) if scoring and scoring.labelled else options.samples
     corpus: Sequence[Pick] = ()
-    check = spread(evaluation.samples, count, options.seed)
+    check = spread(evaluation.samples, context, count)
     if scoring and scoring.queries:  # Every query is put to the whole corpus.
-        queries = spread(scoring.queries, len(scoring.queries), options.seed)
-        corpus, check = in_order(check), [replace(x, index=len(check) + x.index) for x in queries]
-    if pool is None:
-        chosen = Selection([], in_order(check), held_out=True)
+        queries = spread(scoring.queries, context, len(scoring.queries))
+        corpus = [replace(x, group=x.identity) for x in in_order(check)]
+        check = [replace(x, index=len(check) + x.index) for x in queries]
+    if division.pool is None:
+        chosen = Selection([], in_order(*grouped(check)), held_out=True)
     else:
-        chosen = apart_from(pool.samples, check, context)
+        chosen = apart_from(division.pool.samples, check, context)
     search: Sequence[Pick] = ()
     if options.scores_search:
         search, check = halve(chosen.check, options.seed)
@@ -139,36 +204,16 @@ def _evaluated(
             f"--max-drop searches on {len(search)} samples and reports on {len(check)} others."
         )
         chosen, search = replace(chosen, check=check), [*corpus, *search]
-    chosen = replace(chosen, check=[*corpus, *chosen.check])
-    metrics = [scoring.metric_for(x) if scoring and x else None for x in (chosen.check, search)]
-    return replace(
-        _samples(chosen, pool, evaluation, context),
-        metric=metrics[0],
-        search=feeds_of([pick.sample for pick in search]),
-        search_metric=metrics[1],
-    )
+    return division.samples(replace(chosen, check=[*corpus, *chosen.check]), search, count)
 
 
-def _samples(chosen: Selection, pool: Pool | None, evaluation: Pool, context: Context) -> Samples:
-    if pool is None or pool is evaluation:
-        used = in_order({p.index: p for p in [*chosen.calibration, *chosen.check]}.values())
-        description = describe(evaluation.origin, len(evaluation.samples), used)
-    else:
-        description = describe(pool.origin, len(pool.samples), chosen.calibration)
-        description += f"; evaluation from {evaluation.origin}"
-    return Samples(
-        calibration=feeds_of([pick.sample for pick in chosen.calibration]),
-        check=feeds_of([pick.sample for pick in chosen.check]),
-        held_out=chosen.held_out,
-        calibration_ids=tuple(pick.identity for pick in chosen.calibration),
-        check_ids=tuple(pick.identity for pick in chosen.check),
-        description=description,
-        synthetic=evaluation.synthetic,
-        notes=_briefly(context.notes),
-        warnings=_briefly(context.warnings),
-        check_places=tuple(pick.sample.where for pick in chosen.check),
-        files=frozenset(context.files),
-    )
+def _on_copies(chosen: Selection) -> Iterator[str]:
+    groups = len({pick.group for pick in chosen.check})
+    if chosen.held_out and 0 < groups <= len(chosen.check) / 2:
+        yield (
+            f"The {len(chosen.check):,} checked samples count as {groups:,}: the others are near "
+            "copies, or parts of the same query, document or recording."
+        )
 
 
 def _briefly(remarks: Sequence[str], most: int = 12) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
@@ -70,6 +70,8 @@ class Sample:
     """For a picture: where it lies in the model's input."""
     excerpt: Callable[[Path], Array] | None = None
     """For a sound: the same stretch of another file, at the model's rate."""
+    origin: str | None = None
+    """The document, recording or query of which it is one part."""
 
     def identity(self) -> str:
         return self.digest() if self.digest else hash_feed(self.read())
@@ -135,12 +137,34 @@ class Metric:
     error_rate: bool = False
 
 
+class Split(Lazy[Feed]):
+    """Feeds that judge a model."""
+
+    def __init__(
+        self,
+        samples: Sequence[Sample] = (),
+        groups: Sequence[Hashable] = (),
+        peaks: Sequence[Mapping[str, float]] = (),
+        fitted: int = 0,
+    ) -> None:
+        """Those of one group count once, and `peaks` are those of each one's float inputs.
+
+        Weights were fitted to the last so many.
+        """
+        super().__init__(len(samples), lambda index: samples[index].read())
+        self.samples, self.groups, self.peaks, self.fitted = samples, groups, peaks, fitted
+
+    def first(self, count: int) -> Split:
+        fitted = max(min(count, len(self)) - len(self) + self.fitted, 0)
+        return Split(self.samples[:count], self.groups[:count], self.peaks[:count], fitted)
+
+
 @dataclass(frozen=True)
 class Samples:
     """Feeds that are read on demand, in any order, from any thread."""
 
     calibration: Sequence[Feed]
-    check: Sequence[Feed]
+    check: Split
     """For the reported figures. The calibration samples themselves unless `held_out`."""
     held_out: bool
     calibration_ids: tuple[str, ...]
@@ -148,9 +172,13 @@ class Samples:
     check_ids: tuple[str, ...]
     description: str
     """One line: where the samples came from, their count, shape and value range."""
+    fit: Sequence[int] = ()
+    """The places in `calibration` of those that weights may be fitted to."""
+    choose: Split = field(default_factory=Split)
+    """What a search judges on: the rest of `calibration`, and then those too."""
     metric: Metric | None = None
     """Scores outputs on `check`."""
-    search: Sequence[Feed] = ()
+    search: Split = field(default_factory=Split)
     """With `--max-drop`: the evaluation samples that the search may use. Never in `check`."""
     search_metric: Metric | None = None
     """Scores outputs on `search`."""
@@ -158,8 +186,12 @@ class Samples:
     """Made-up values: enough to run and time a model, but not to judge its accuracy."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    check_places: tuple[str, ...] = ()
-    """Where each of `check` came from."""
+    peaks: Sequence[Mapping[str, float]] = ()
+    """Of the float inputs of `calibration`."""
+    unread: int = 0
+    """How many more samples the check could have."""
+    widened: Callable[[int], Samples] | None = None
+    """The same with up to so many more in `check`."""
     files: frozenset[Path] = frozenset()
     """All that were opened as data, whether or not one of their samples was chosen."""
 

@@ -1,18 +1,27 @@
-"""Choosing which samples calibrate and which judge, so that none does both."""
+"""Which samples fit, which choose and which check. Related samples stay on one side."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
-from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.copies import copy_groups, sketch_of
+from quantize_cli.data.sample import Context, Sample, Split
+from quantize_cli.drivers.answers import kept
+from quantize_cli.graph.store import INLINE_BYTES
+from quantize_cli.numerics.tensors import Array, hash_feed
+from quantize_cli.support.lazy import evenly
+from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
 
 HOLD_OUT_FROM = 16  # With fewer, calibration cannot spare any.
 HOLD_OUT_ONE_IN = 8  # More steady the verdict, and leave fewer to calibrate.
 HOLD_OUT_AT_MOST = 32  # More narrow an SQNR little, and each costs two runs.
-_SEQUENCES_FROM = 4  # Each has many steps, so a few calibrate well.
-_ENOUGH_TO_CALIBRATE = 32  # A task's verdict counts events, and takes up to half of the others.
+_HALVE_FROM = 4  # For a gate, which needs evidence, and for sequences, which have many steps.
+_ENOUGH_TO_CALIBRATE = 32  # A task or a gate takes up to half of the others.
+_CACHE_BYTES = 1 << 30
+_LEAST_TO_CHOOSE, _MOST_TO_CHOOSE = 4, 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +29,13 @@ class Pick:
     index: int
     sample: Sample
     identity: str
+    sketch: dict[str, Array] = field(default_factory=dict, compare=False)
+    peaks: Mapping[str, float] = field(default_factory=dict)
+    """The largest magnitude of each float input."""
+    group: Hashable = None
+    """The same for near copies, and for the parts of one document, recording or query."""
+    original: int = 0
+    """The same for near copies alone."""
 
 
 @dataclass(frozen=True)
@@ -29,45 +45,42 @@ class Selection:
     held_out: bool
 
 
-def hold_out(samples: Sequence[Sample], context: Context, for_task: bool = False) -> Selection:
-    picks = spread(samples, context.options.samples, context.options.seed)
-    least = _SEQUENCES_FROM if context.sequences else HOLD_OUT_FROM
+def hold_out(samples: Sequence[Sample], context: Context, counts_events: bool = False) -> Selection:
+    (picks,) = grouped(spread(samples, context, context.options.samples))
+    groups, is_dear = _groups(picks), context.sequences or context.options.is_gated
+    least = _HALVE_FROM if is_dear else HOLD_OUT_FROM
     if len(picks) < least:
         return _nothing_held_out(picks, f"there are under {least} samples", context)
-    count = min(len(picks) // HOLD_OUT_ONE_IN, HOLD_OUT_AT_MOST)
-    if for_task or context.sequences:
-        count = min(len(picks) // 2, max(len(picks) - _ENOUGH_TO_CALIBRATE, len(picks) // 4))
-    check = picks[:count]
-    held = {pick.identity for pick in check}
-    calibration = [pick for pick in picks[count:] if pick.identity not in held]
-    if len(calibration) < len(picks) // (4 if for_task or context.sequences else 2):
+    if len(groups) < _HALVE_FROM:
         return _nothing_held_out(picks, "the samples are mostly copies of each other", context)
-    if copies := len(picks) - count - len(calibration):
-        context.notes.append(f"Copies of held-out samples were kept out of calibration: {copies}.")
+    count = min(len(groups) // HOLD_OUT_ONE_IN, HOLD_OUT_AT_MOST)
+    if counts_events or is_dear:
+        count = min(len(groups) // 2, max(len(groups) - _ENOUGH_TO_CALIBRATE, len(groups) // 4))
+    check, calibration = _parted(picks, groups[: max(count, 2)])
     return Selection(in_order(calibration), in_order(check), held_out=True)
 
 
 def apart_from(samples: Sequence[Sample], check: Sequence[Pick], context: Context) -> Selection:
-    """Calibration samples that are not among the evaluation samples `check`."""
-    wanted = min(context.options.samples, len(samples))
-    held = {pick.identity for pick in check}
-    fresh: list[Pick] = []
-    shared: list[Pick] = []
-    for pick in _identify(samples, _shuffled(len(samples), context.options.seed)):
-        (shared if pick.identity in held else fresh).append(pick)
-        if len(fresh) == wanted:
+    """Calibration samples that are not among the evaluation samples `check`, or like them."""
+    wanted, known = min(context.options.samples, len(samples)), {x.identity for x in check}
+    found, missing = list[Pick](), wanted
+    for pick in _identify(samples, _shuffled(len(samples), context.options.seed), context, wanted):
+        found.append(pick)
+        if not (missing := missing - (pick.identity not in known)):
             break
+    found, check = grouped(found, check)
+    shared, fresh = _parted(found, held := _groups(check))
     if len(fresh) >= min(wanted, HOLD_OUT_FROM):
         if shared:
             context.notes.append(
                 f"Evaluation samples were kept out of calibration: {len(shared)} occur in both."
             )
         return Selection(in_order(fresh), in_order(check), held_out=True)
-    moved = shared[: min(wanted - len(fresh), len(held) // 2)]
-    if not fresh and not moved:
+
+    taken = _groups(shared)[: min(wanted - len(fresh), len(held) // 2)]
+    if not fresh and not taken:
         return _nothing_held_out(check, "the one evaluation sample is all the data", context)
-    taken = {pick.identity for pick in moved}
-    rest = [pick for pick in check if pick.identity not in taken]
+    moved, rest = _parted(shared, taken)[0][: wanted - len(fresh)], _parted(check, taken)[1]
     context.notes.append(
         f"The calibration and evaluation data overlap, so the samples in both were divided: "
         f"{len(moved)} calibrate, and evaluation uses {len(rest)} others."
@@ -75,20 +88,65 @@ def apart_from(samples: Sequence[Sample], check: Sequence[Pick], context: Contex
     return Selection(in_order(fresh + moved), in_order(rest), held_out=True)
 
 
+def fit_and_choose(calibration: Sequence[Pick], counts_events: bool) -> tuple[list[int], Split]:
+    """The places of those that weights are fitted to, and others on which a search judges.
+
+    Ranges come from all of them: two numbers cannot be fitted to a sample.
+    """
+    groups = _groups(calibration)
+    count = len(groups) // (3 if counts_events else HOLD_OUT_ONE_IN)
+    count = min(max(count, _LEAST_TO_CHOOSE), _MOST_TO_CHOOSE)
+    chosen = set(evenly(groups, count) if len(groups) >= 3 * _LEAST_TO_CHOOSE else ())
+    distinct = {pick.original: place for place, pick in enumerate(calibration)}.values()
+    fit = sorted(place for place in distinct if calibration[place].group not in chosen)
+    mixed = [calibration[place] for place in np.random.default_rng(0).permutation([*distinct])]
+    return fit, split_of(sorted(mixed, key=lambda pick: pick.group not in chosen), len(fit))
+
+
 def halve(picks: Sequence[Pick], seed: int) -> tuple[list[Pick], list[Pick]]:
-    """Two halves, with all copies of a sample on one side."""
-    distinct = list(dict.fromkeys(pick.identity for pick in picks))
-    first = {distinct[index] for index in _shuffled(len(distinct), seed)[: len(distinct) // 2]}
-    return [p for p in picks if p.identity in first], [p for p in picks if p.identity not in first]
+    groups = _groups(picks)
+    return _parted(picks, [groups[i] for i in _shuffled(len(groups), seed)[: len(groups) // 2]])
 
 
-def spread(samples: Sequence[Sample], count: int, seed: int) -> list[Pick]:
-    chosen = _shuffled(len(samples), seed)[:count]
-    return list(track(_identify(samples, chosen), "Reading samples", len(chosen)))
+def grouped(*parts: Sequence[Pick]) -> list[list[Pick]]:
+    """The same picks, each with its group among them all."""
+    picks = [pick for part in parts for pick in part]
+    copies = copy_groups([x.sketch for x in picks], [x.identity for x in picks])
+    origins = [picks[first].sample.origin for first in copies]
+    # With a few documents, the model is meant for those, and their parts are the samples.
+    are_many = len(set(origins)) >= HOLD_OUT_FROM
+    found = (
+        replace(pick, group=(are_many and origin) or first, original=first)
+        for pick, first, origin in zip(picks, copies, origins, strict=True)
+    )
+    return [[next(found) for _ in part] for part in parts]
+
+
+def split_of(picks: Sequence[Pick], fitted: int = 0) -> Split:
+    samples, groups = [x.sample for x in picks], [x.group for x in picks]
+    return Split(samples, groups, [x.peaks for x in picks], fitted)
+
+
+def spread(samples: Sequence[Sample], context: Context, count: int, skip: int = 0) -> list[Pick]:
+    """The next so many of one shuffled order."""
+    chosen = _shuffled(len(samples), context.options.seed)[skip : skip + count]
+    return list(
+        track(_identify(samples, chosen, context, len(chosen)), "Reading samples", len(chosen))
+    )
 
 
 def in_order(picks: Iterable[Pick]) -> list[Pick]:
     return sorted(picks, key=lambda pick: pick.index)
+
+
+def _groups(picks: Iterable[Pick]) -> list[Hashable]:
+    return list(dict.fromkeys(pick.group for pick in picks))
+
+
+def _parted(picks: Sequence[Pick], groups: Iterable[Hashable]) -> tuple[list[Pick], list[Pick]]:
+    """Those in these groups, and the others."""
+    named = set(groups)
+    return [x for x in picks if x.group in named], [x for x in picks if x.group not in named]
 
 
 def _nothing_held_out(picks: Sequence[Pick], reason: str, context: Context) -> Selection:
@@ -102,7 +160,19 @@ def _shuffled(count: int, seed: int) -> np.ndarray[tuple[int, ...], np.dtype[np.
     return np.random.default_rng(abs(seed)).permutation(count)
 
 
-def _identify(samples: Sequence[Sample], indices: Iterable[np.int64]) -> Iterator[Pick]:
-    for index in map(int, indices):
-        sample = samples[index]
-        yield Pick(index, sample, sample.identity())
+def _identify(
+    samples: Sequence[Sample], indices: Array, context: Context, count: int
+) -> Iterator[Pick]:
+    room = _CACHE_BYTES / max(count, 1)
+    return ordered_map(partial(_pick, samples, room), map(int, indices), context.options.threads)
+
+
+def _pick(samples: Sequence[Sample], room: float, index: int) -> Pick:
+    feed = (sample := samples[index]).read()
+    identity = sample.digest() if sample.digest else hash_feed(feed)
+    # A picture or a sound takes longer to decode than to read back, and every pass needs it.
+    if sample.digest and INLINE_BYTES < sum(x.nbytes for x in feed.values()) < room:
+        sample = replace(sample, read=partial(kept([feed], 0).__getitem__, 0))
+    floats = {name: x for name, x in feed.items() if x.dtype.kind == "f" and x.size}
+    peaks = {name: float(max(x.max(), -x.min())) for name, x in floats.items()}
+    return Pick(index, sample, identity, sketch_of(feed), peaks)

@@ -15,11 +15,13 @@ from quantize_cli.errors import InputError
 from quantize_cli.graph.draws import with_fixed_draws
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.runtime.session import Machine, Optimize, RunError, Session, worker_session
+from quantize_cli.support.lazy import evenly
 from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
 
 Opener: TypeAlias = Callable[[ir.Model | Path], Session]
 Calls: TypeAlias = Mapping[str, Sequence[Feed]]
+_RECORDED_CALLS = 16  # Of each sequence.
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ class Driver(ABC):
     def first_calls(self, model: ir.Model, samples: Sequence[Feed]) -> list[Calls]:
         """For each sample: what each file is fed in its first few calls."""
 
+    @abstractmethod
+    def recorded(self, model: ir.Model, samples: Sequence[Feed]) -> Sequence[Feed]:
+        """A few typical calls, under the names that the inputs have in `model`."""
+
     def open(self, part: ir.Model | Path, optimize: Optimize) -> Callable[[Feed], Feed]:
         """A function that makes one call to one of `parts`."""
         return Session(part, self.machine, optimize).run
@@ -80,7 +86,7 @@ class Driver(ABC):
 
     def timed(self, model: ir.Model | Path, sample: Feed) -> Callable[[], Mapping[str, float]]:
         """The job to time. It returns the seconds of its phases, if it has any."""
-        answer = self.load(model)
+        answer = self.answerer(model, partial(Session, machine=self.machine))
 
         def job() -> Mapping[str, float]:
             answer(sample)
@@ -135,6 +141,9 @@ class OneSession(Driver):
     def first_calls(self, model: ir.Model, samples: Sequence[Feed]) -> list[Calls]:
         # A stream's last call has a real state.
         return [{"": [self.calls(model, [sample])[-1]]} for sample in samples]
+
+    def recorded(self, model: ir.Model, samples: Sequence[Feed]) -> Sequence[Feed]:
+        return evenly(self.calls(model, samples), _RECORDED_CALLS * len(samples))
 
     def tapping(
         self,

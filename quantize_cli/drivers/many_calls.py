@@ -13,11 +13,12 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from quantize_cli.drivers.answers import kept
 from quantize_cli.drivers.driver import Calls, Driver, Opener
 from quantize_cli.drivers.tapping import Outcome, Pass
 from quantize_cli.graph.draws import with_fixed_draws
 from quantize_cli.graph.edit import name_of
-from quantize_cli.graph.parts import parts_of
+from quantize_cli.graph.parts import is_joined, parts_of
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.runtime.session import Optimize, Session
 from quantize_cli.runtime.taps import with_taps
@@ -84,6 +85,14 @@ class ManyCalls(Driver):
 
         return list(map(calls, samples))
 
+    def recorded(self, model: ir.Model, samples: Sequence[Feed]) -> Sequence[Feed]:
+        return kept(
+            {f"{stem}/" * is_joined(model) + name: values for name, values in feed.items()}
+            for calls in self.first_calls(model, samples)
+            for stem, feeds in calls.items()
+            for feed in feeds
+        )
+
     def tapping(
         self,
         model: ir.Model,
@@ -138,7 +147,7 @@ class LivePass(Pass):
             return visit(index, sample, seen)
 
         found = ordered_map(work, range(len(self.feeds)), self.driver.workers)
-        yield from track(found, self.label, len(self.feeds))
+        yield from track(found, self.label or "", len(self.feeds))
 
 
 def _merged(calls: Sequence[Array]) -> Array:

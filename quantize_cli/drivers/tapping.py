@@ -1,13 +1,15 @@
 """Many feeds through a tapped model, on all cores, in order and in constant memory."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
+from quantize_cli.blocks.cache import BlockInputs
+from quantize_cli.blocks.cut import Block, cut_for_memory
 from quantize_cli.graph.draws import with_fixed_draws
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.runtime.session import Machine, Optimize, RunError, Session, worker_session
@@ -22,31 +24,59 @@ Outcome = TypeVar("Outcome")
 class Pass:
     feeds: Sequence[Feed]
     machine: Machine
-    label: str = "calibrating"
+    label: str | None = "calibrating"
     batch_size: int = 1
     optimize: Optimize = "all"
 
     def taps(
         self, model: ir.Model, tensors: Collection[str], visit: Callable[[int, Feed, Feed], Outcome]
     ) -> Iterator[Outcome]:
-        """`visit(index, feed, tensors)` for each feed, called on worker threads."""
+        """`visit(index, feed, tensors)` for each feed, called on worker threads.
+
+        A large model runs block by block, and each visit then shows one block's tensors.
+        """
         tapped, outputs = with_taps(with_fixed_draws(model), tensors)
-        if not outputs:
-            return
-        session, feeds = worker_session(tapped, self.machine, self.optimize), self.feeds
-        splits = self.batch_size > 1 and _run_together(session, [feeds[0]] * 3) is not None
+        if outputs:
+            yield from self.through(tapped, outputs, visit)
+
+    def through(
+        self,
+        model: ir.Model,
+        outputs: Mapping[str, str],
+        visit: Callable[[int, Feed, Feed], Outcome],
+    ) -> Iterator[Outcome]:
+        """The same for the model's own outputs, each under the name that maps to it."""
+        blocks, inputs = cut_for_memory(model), BlockInputs(self.feeds)
+        runs = (self._through(block, inputs, outputs, visit) for block in blocks)
+        found, total = itertools.chain.from_iterable(runs), len(blocks) * len(self.feeds)
+        yield from track(found, self.label, total) if self.label else found
+
+    def _through(
+        self,
+        block: Block,
+        inputs: BlockInputs,
+        outputs: Mapping[str, str],
+        visit: Callable[[int, Feed, Feed], Outcome],
+    ) -> Iterator[Outcome]:
+        session, feeds = worker_session(block.model, self.machine, self.optimize), self.feeds
+        splits = self.batch_size > 1 and _run_together(session, [inputs.feed(block, 0)] * 3)
         size = self.batch_size if splits else 1
 
         def work(start: int) -> list[Outcome]:
-            indices = range(start, min(start + size, len(feeds)))
-            batch = [feeds[index] for index in indices]
+            calls = {index: feeds[index] for index in range(start, len(feeds))[:size]}
+            batch = [inputs.feed(block, *call) for call in calls.items()]
             together = _run_together(session, batch) if len(batch) > 1 else None
-            found = together or map(session.run, batch)
-            named = ({name: y[output] for name, output in outputs.items()} for y in found)
-            return list(map(visit, indices, batch, named))
+            outcomes = []
+            for (index, call), y in zip(
+                calls.items(), together or map(session.run, batch), strict=True
+            ):
+                inputs.advance(block, index, y)
+                shown = {name: y[output] for name, output in outputs.items() if output in y}
+                outcomes.append(visit(index, call, shown))
+            return outcomes
 
-        batches = ordered_map(work, range(0, len(feeds), size), self.machine.threads)
-        yield from track(itertools.chain.from_iterable(batches), self.label, len(feeds))
+        for outcomes in ordered_map(work, range(0, len(feeds), size), self.machine.threads):
+            yield from outcomes
 
 
 def _run_together(session: Session, batch: list[Feed]) -> list[Feed] | None:

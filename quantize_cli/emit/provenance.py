@@ -27,9 +27,9 @@ _SOURCE_KEY = "quantize.source_sha256"
 _MODELS_KEY = "quantize.models_sha256"
 CHOICES_KEY = "quantize.choices_sha256"
 
-# Any other option is recorded, so a new one is safe by default. The gates on accuracy are
-# absent from this list because they steer the precision search.
-_WITHOUT_EFFECT = frozenset({"batch_size", "threads", "stats", "min_speedup", "max_size", "strict"})
+# Any other option is recorded, so a new one is safe by default. The gates are absent from
+# this list because they steer the search.
+_WITHOUT_EFFECT = frozenset({"batch_size", "threads", "stats", "strict"})
 
 
 def is_own_output(path: Path) -> bool:

@@ -21,6 +21,7 @@ from quantize_cli.support.scratch import ScratchFile
 
 INLINE_LIMIT = 2_000_000_000
 """Protobuf's limit is 2 GiB; a larger model keeps its weights in a file beside it."""
+_RECORD_BYTES = 1024  # For the metadata that says what a result was made from.
 _ALIGNMENT = 4096  # lets a runtime map each tensor instead of copying it
 _CHUNK_BYTES = 4 << 20
 
@@ -87,6 +88,13 @@ def write_checked(model: ir.Model, path: Path, files: DataFiles) -> list[Path]:
     data = _write(model, path, files)
     _check(model, path)
     return data
+
+
+def size_on_disk(model: ir.Model) -> int:
+    """A little over what its files will take."""
+    weights = (x.const_value for graph in model.graphs() for x in graph.initializers.values())
+    stored = sum(x.nbytes for x in weights if isinstance(x, store.StoredTensor))
+    return _lean_proto(model).ByteSize() + stored + _RECORD_BYTES
 
 
 def _lean_proto(model: ir.Model) -> onnx.ModelProto:

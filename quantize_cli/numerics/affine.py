@@ -72,3 +72,8 @@ def decibels(signal: float, noise: float) -> float:
     if not (signal > 0 and np.isfinite(noise)):
         return -200.0
     return float(np.clip(10 * np.log10(signal / noise), -200, 200))
+
+
+def noise_of(sqnr_db: float) -> float:
+    """Noise power over signal power."""
+    return float(10 ** (-sqnr_db / 10))

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import name_of
 from quantize_cli.numerics.tensors import Array
-from quantize_cli.plan.choose import apply_overrides, stored
+from quantize_cli.plan.choose import apply_overrides
 from quantize_cli.plan.costs import CostModel
 from quantize_cli.plan.layers import Layer, find_layers
 from quantize_cli.plan.overrides import Overrides
@@ -47,16 +47,16 @@ class Draft:
         return replace(self, model=model, layers=find_layers(model), refinements=counts)
 
     def leading(self, choices: Choices) -> dict[str, Choice]:
-        """Without the layers that take their twin's choice."""
+        """Without the layers that take the choice of their copy in another branch."""
         return {name: c for name, c in choices.items() if not self._follows(name, choices)}
 
     def paired(self, choices: Choices) -> dict[str, Choice]:
         return {name: choices[self._follows(name, choices) or name] for name in choices}
 
     def _follows(self, name: str, choices: Choices) -> str | None:
-        twin = self.layers[name].follows
-        is_free = twin is not None and not (choices[name].pinned or choices[twin].pinned)
-        return twin if is_free else None
+        leader = self.layers[name].follows
+        is_free = leader is not None and not (choices[name].pinned or choices[leader].pinned)
+        return leader if is_free else None
 
     def with_overrides(self, choices: Choices) -> dict[str, Choice]:
         return apply_overrides(choices, self.layers, self.overrides, self.format)
@@ -96,7 +96,6 @@ def choices_for_speed(
     work: Mapping[str, float],
     costs: CostModel,
     fuse_bias: bool,
-    float_if_faster: bool,
     token_by_token: Collection[str],
 ) -> dict[str, Choice]:
     """The draft's choices, now that each layer's work is known."""
@@ -109,7 +108,4 @@ def choices_for_speed(
     for name, layer in draft.layers.items() if fuse_bias else ():
         if choices[name].spec.static_bits == 8 and costs.gains_by_fused_bias(layer, work[name]):
             choices[name] = replace(choices[name], fuse_bias=True)
-    if float_if_faster:
-        reason = "thin depthwise networks are faster in float on this CPU; --tune measures it"
-        choices = stored(choices, costs.slow_in_integers(draft.layers, work), reason)
     return draft.with_overrides(choices)

@@ -12,8 +12,8 @@ from quantize_cli.graph.rewrite import constant_operand, float_constant, nodes_o
 from quantize_cli.graph.store import fingerprint
 from quantize_cli.numerics.patches import Window
 from quantize_cli.numerics.tensors import Array
+from quantize_cli.plan.branch_copies import first_copy
 from quantize_cli.plan.operators import WEIGHTED, Family, Weighted
-from quantize_cli.plan.twins import first_twin
 
 Kind: TypeAlias = Family | Literal["lstm", "other"]
 """An operator's family if the node is its plain form, and otherwise "other"."""
@@ -81,7 +81,7 @@ class Layer:
     bias: Bias | None = None
     window: Window | None = None
     follows: str | None = None
-    """Its twin, if that comes first and has the same bias."""
+    """Its copy in another branch, if that comes first and has the same bias."""
 
     @property
     def weight(self) -> Weight:
@@ -109,11 +109,11 @@ def find_layers(model: ir.Model) -> dict[str, Layer]:
     found = (layer_of(node) for node in model.graph.all_nodes())
     layers = {layer.name: layer for layer in found if layer is not None}
     for node in nodes_of(model, "MatMul"):
-        first = first_twin(operand(node, 1)) if node.name in layers else None
+        first = first_copy(operand(node, 1)) if node.name in layers else None
         if first is not None and first is not node and first.name in layers:
-            layer, twin = layers[name_of(node)], layers[name_of(first)]
-            if len({x.bias and fingerprint(x.bias.tensor) for x in (layer, twin)}) == 1:
-                layers[layer.name] = replace(layer, follows=twin.name)
+            layer, leader = layers[name_of(node)], layers[name_of(first)]
+            if len({x.bias and fingerprint(x.bias.tensor) for x in (layer, leader)}) == 1:
+                layers[layer.name] = replace(layer, follows=leader.name)
     return layers
 
 
@@ -179,7 +179,7 @@ def _weight(node: ir.Node, index: int, row: Weighted, kind: Kind) -> Weight:
         index,
         value.const_value,
         axis % len(value.const_value.shape),
-        shared=len(peers) > 1 and first_twin(value) is None,
+        shared=len(peers) > 1 and first_copy(value) is None,
         groups=attribute(node, "group", 1) if kind == "conv" else 1,
         convolves=kind == "conv",
     )

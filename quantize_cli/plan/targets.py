@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from quantize_cli.graph.imitations import Imitation
 from quantize_cli.plan.precisions import PRECISIONS, PrecisionSpec
+
+if TYPE_CHECKING:  # `--help` reads this table, and must not wait for onnx.
+    from quantize_cli.graph.imitations import Imitation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,7 @@ class Target:
     """The processors on which onnxruntime's CPU provider is this target."""
     provider: str | None = None
     """The onnxruntime provider that is this target. None for the CPU provider."""
-    imitations: tuple[tuple[Literal["always", "float16", "vnni"], Imitation], ...] = (
+    imitations: tuple[tuple[Literal["always", "float16", "vnni"], "Imitation"], ...] = (
         ("float16", "rounded"),
     )
     """When its runtime departs from exact arithmetic, and how. The first that applies is used."""

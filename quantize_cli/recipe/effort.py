@@ -14,24 +14,23 @@ class Effort:
     rounding_rows: int = 3072
     """Input rows of each layer for GPTQ and bias correction. 0 rounds to the nearest."""
     searches: bool = True
-    polish_samples: int = 0
+    refit_samples: int = 0
     """Samples for choosing the method by the output and for refitting weights. 0 skips both."""
-    trials: int = 48
-    """Models that may be built and run to rank the layers."""
-    runs: int = 6000
-    """The quality floor's budget. A run is one sample through one model."""
+    blocks: int = 12
+    """For measuring harm. A model with no more layers than this has each measured by itself."""
+    trials: int = 6
+    """Runs of the whole job that confirm a point of the frontier, or move along it."""
     trial_work: float = 3e10
     """Multiplications for one trial. Counting work, not time, keeps the result repeatable."""
     task_samples: tuple[int, int] = (24, 3)
     """The fewest for a verdict and for a ranking. A task counts events, and one sample has few."""
     tuned_regions: int = 8
-    """For `--tune`. More find finer splits, at three timings each."""
+    """For `--tune`. More find finer splits, at a timing each."""
 
     def for_loop(self, is_causal: bool) -> Self:
         """Each sample of a generation loop takes many calls. Each token of a text is evidence."""
         return replace(
             self,
-            trials=self.trials // 2,
             rounding_rows=self.rounding_rows * 3 // 2,
             task_samples=(8, 2) if is_causal else (24, 4),
             tuned_regions=3,
@@ -45,9 +44,9 @@ EFFORTS: Mapping[str, Effort] = {
         profile_samples=64,
         strengths=tuple(n / 10 for n in range(2, 11)),
         rounding_rows=8192,
-        polish_samples=96,
-        trials=200,
-        runs=30000,
+        refit_samples=96,
+        blocks=200,
+        trials=12,
         trial_work=3e11,
     ),
 }

@@ -1,5 +1,6 @@
 """The `Recipe`: all that follows from the options, decided once."""
 
+import os
 from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
@@ -29,6 +30,9 @@ class DataOptions(Reading):
     scores_search: bool
     """Whether the search needs evaluation samples of its own, and a score on them."""
     needs_score: bool
+    is_gated: bool
+    """Whether a gate on accuracy needs evidence from the held-out samples."""
+    threads: int
     compares: bool = False
     """Whether the samples only judge, so that none is set aside to calibrate."""
 
@@ -46,11 +50,9 @@ class Strategy:
     choose_method: bool
     """Where the effort allows it, pick the method by the model's output."""
     hold_floor: bool
-    size_first: bool
-    """Whoever asks for 4 bits and sets no gate wants the size, so the floor may spend little."""
+    raisable_share: float | None
+    """Whoever asks for 4 bits and sets no gate wants the size: only this share may go to 8."""
     tune: bool
-    generates: bool = False
-    """In a generation loop each error is fed back, and each token reads every weight."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,7 @@ def resolve(options: Options) -> Recipe:
     target, precision = fmt.target, fmt.precision
     any_operator = (options.form or default_form(options)) != "qdq"
     fastest = any_operator and fmt.simulated_bits is None
-    by_rule = fastest and target.is_portable and not options.tune
+    by_rule = fastest and target.is_portable and precision.static_bits == 8
     limits = options.min_sqnr, options.min_agreement, options.max_drop
     return Recipe(
         options=options,
@@ -83,6 +85,8 @@ def resolve(options: Options) -> Recipe:
             calibrates=bool(precision.static_bits) or options.driver is not None,
             scores_search=options.max_drop is not None,
             needs_score=options.max_drop is not None,
+            is_gated=limits != (None, None, None),
+            threads=options.threads or os.cpu_count() or 1,
         ),
         pruning=_part(PruneOptions, options),
         scope=_part(Scope, options),
@@ -95,10 +99,10 @@ def resolve(options: Options) -> Recipe:
             and not precision.floating
             and "per-token" in target.steps,
             fuse_bias=fastest and target.provider is None,
-            float_where_faster=by_rule and precision.static_bits == 8,
+            float_where_faster=by_rule or options.tune,
             choose_method=options.method == "auto" and bool(precision.static_bits),
             hold_floor=fmt.simulated_bits is None or limits[:2] != (None, None),
-            size_first=precision.blocks and limits == (None, None, None),
+            raisable_share=0.3 if precision.blocks and limits == (None, None, None) else None,
             tune=options.tune,
         ),
         gates=_part(Gates, options),
@@ -127,7 +131,8 @@ def loop_defaults(options: Options, is_causal: bool) -> dict[str, object]:
 
 
 def for_loop(recipe: Recipe, is_causal: bool) -> Recipe:
-    strategy = replace(recipe.strategy, generates=True)
+    # In a generation loop, size is also the time of each token.
+    strategy = replace(recipe.strategy, raisable_share=recipe.strategy.raisable_share and 0.2)
     return replace(recipe, effort=recipe.effort.for_loop(is_causal), strategy=strategy)
 
 

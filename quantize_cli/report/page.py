@@ -10,7 +10,7 @@ from quantize_cli.report import summary, words
 from quantize_cli.report.markup import Html, table, tag
 from quantize_cli.report.page_details import detail_sections
 from quantize_cli.report.page_exhibits import exhibit_section
-from quantize_cli.report.page_variants import variant_charts
+from quantize_cli.report.page_tradeoffs import frontier_section, variant_charts
 from quantize_cli.result import Result
 from quantize_cli.version import __version__
 
@@ -74,6 +74,7 @@ def _article(result: Result, anchor: str) -> Html:
         *_alerts(result),
         tag("div", *_cards(result), class_="cards"),
         exhibit_section(result.exhibits),
+        frontier_section(result),
         _facts(result),
         *detail_sections(result, anchor),
         id=anchor,

@@ -47,6 +47,10 @@ def verdict(result: Result) -> tuple[str, Tone]:
     if result.status == "ok" and result.warnings:
         text, tone = f"Done with {words.count(len(result.warnings), 'warning')}", "warn"
     unmet = ", ".join(_UNMET[promise] for promise in result.unmet)
+    if result.status == "ok" and result.next_step:
+        return f"Under its quality floor ({result.next_step})", "warn"
+    if result.status == "gate_missed" and all(x.outcome != "missed" for x in result.gates):
+        text = "Gate undecided"
     return f"{text} ({unmet})" if unmet else text, tone
 
 
@@ -75,7 +79,7 @@ def rows(result: Result, *, verbose: bool) -> list[Row]:
 def gate_rows(result: Result) -> Iterator[Row]:
     for gate in sorted(result.gates, key=lambda gate: gate.passed):
         text = f"--{gate.name}: {gate.message}"
-        yield Row("Passed", text, "good") if gate.passed else Row("Missed", text, "bad")
+        yield Row("Passed", text, "good") if gate.passed else Row(gate.outcome.title(), text, "bad")
 
 
 def _measured_rows(result: Result, verbose: bool) -> Iterator[Row]:
@@ -185,6 +189,8 @@ def _output_line(output: OutputQuality) -> str:
         return f"no evidence on {output.name}, which is {output.no_evidence} on every sample"
     line = "exact" if output.sqnr_db >= 200 else f"{output.sqnr_db:.1f} dB SQNR"
     line += f" on {output.name}"
+    if math.isfinite(output.low_db) and output.sqnr_db < 200:
+        line += f", {output.low_db:.1f} to {output.high_db:.1f} at 95%"
     if output.judged_on != "all values":
         line += f" ({output.judged_on}; {output.pooled_sqnr_db:.1f} dB over all values)"
     if output.agreement is not None:

@@ -89,7 +89,7 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
         for value in (*_inputs(group), *_upstream(group, setup), *group.ceilings)
     }
     readers = (setup.layers[name_of(node)] for group in groups for node in group.readers)
-    rows = RowSample(readers, _ROWS, len(run.feeds))
+    rows = RowSample(readers, _ROWS, range(len(run.feeds)))
     extremes = profile(draft.model, channels, rows, run)
 
     distinct = {_leaders(group, setup): group for group in reversed(groups)}
@@ -108,7 +108,7 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
             fold_shift(group, found_sites, shift, scale, builder)
     remove_unused(model)
     if any(layer.follows for layer in draft.layers.values()):
-        merge_duplicates(model)  # Twins were rescaled alike, each into a copy of its own.
+        merge_duplicates(model)  # Branch copies were rescaled alike, each into a copy of its own.
         remove_unused(model)
     readers_of = [(node, rescaling) for group, rescaling in rescalings for node in group.readers]
     counts = Counter(
@@ -131,7 +131,7 @@ def _changed(group: ChannelGroup) -> list[ir.Value]:
 
 
 def _leaders(group: ChannelGroup, setup: Setup) -> frozenset[str]:
-    """The same for a group and its twin, which must be rescaled alike to keep one weight."""
+    """The same for a group and its branch copy, which are rescaled alike to keep one weight."""
     readers = (setup.layers[name_of(node)] for node in group.readers)
     return frozenset(layer.follows or layer.name for layer in readers)
 

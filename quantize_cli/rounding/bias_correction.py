@@ -14,7 +14,6 @@ from quantize_cli.numerics.weights import (
     round_nearest,
     spread_columns,
 )
-from quantize_cli.rounding.gptq import round_with_feedback
 
 _COLUMNS = 128  # Enough to estimate a layer's error. More only cost time.
 _HELD_BACK = 8
@@ -45,7 +44,7 @@ def round_for_rows(
     positions: int,
     by_row: bool,
     has_bias: bool,
-    feedback: bool,
+    feedback: Callable[[Array, WeightGrid, Array, int], Array] | None,
     quantize_input: Callable[[Array], Array],
 ) -> Rounding:
     """Error feedback and bias correction, each kept only if it helps on rows it did not see."""
@@ -65,7 +64,7 @@ def round_for_rows(
     roundings = [round_nearest(matrix, grid)]
     if feedback:
         fitted = (rows[:, :split] - (mean if has_bias else 0)) * weight[:split]
-        roundings.append(round_with_feedback(matrix, grid, fitted, positions))
+        roundings.append(feedback(matrix, grid, fitted, positions))
     error, which, corrected = min(
         (noise(codes, corrected), which, corrected)
         for which, codes in enumerate(roundings)

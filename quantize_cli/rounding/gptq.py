@@ -66,9 +66,23 @@ def _carry_factors(inputs: Array) -> Array:
     # The fewer the rows, the more of the covariance is chance.
     diagonal *= 1.002 + 0.3 * size / count
     diagonal += 0.002 * diagonal.mean(axis=2, keepdims=True) + 1e-20
-    upper = np.linalg.cholesky(covariance[:, :, ::-1, ::-1])[:, :, ::-1, ::-1]
+    upper = _cholesky(covariance[:, :, ::-1, ::-1])[:, :, ::-1, ::-1]
     unit = upper / np.einsum("gbii->gbi", upper)[:, :, None, :]
     return np.ascontiguousarray(unit.swapaxes(2, 3))
+
+
+def _cholesky(matrix: Array) -> Array:
+    """By panels, so that most of the work is float32 products. numpy's own is all in float64."""
+    lower = np.zeros(matrix.shape, matrix.dtype)
+    for start in range(0, matrix.shape[-1], 2 * _PANEL):
+        panel, done = slice(start, start + 2 * _PANEL), lower[..., start:, :start]
+        width = lower[..., panel].shape[-1]
+        rest = matrix[..., start:, panel] - done @ done[..., :width, :].swapaxes(-1, -2)
+        corner = np.linalg.cholesky(rest[..., :width, :])
+        if start + width < matrix.shape[-1]:
+            lower[..., start:, panel] = rest @ np.linalg.inv(corner).swapaxes(-1, -2)
+        lower[..., panel, panel] = corner
+    return lower
 
 
 def _round_blocks(

@@ -21,6 +21,8 @@ from quantize_cli.plan.precisions import PrecisionSpec
 from quantize_cli.plan.tied_weights import table_mirrors, tie_tables
 from quantize_cli.plan.types import Choices, RoundedLayer, RoundedWeight
 from quantize_cli.rounding.bias_correction import Rounding, round_blind, round_for_rows
+from quantize_cli.rounding.gptq import round_with_feedback
+from quantize_cli.support.lazy import Memo
 from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
 
@@ -36,13 +38,15 @@ class Rounder:
     first_ranges: Ranges
     """Layers are rounded for these, so that no result depends on what a search tried before it."""
     done: dict[tuple[str, PrecisionSpec], RoundedLayer] = field(default_factory=dict)
+    _fed_back: Memo = field(default_factory=Memo)
+    """GPTQ's codes, which are the same in every precision that has the same grid."""
 
     @cached_property
     def mirrors(self) -> frozenset[str]:
         return table_mirrors(self.layers)
 
     @cached_property
-    def twins(self) -> dict[str, str]:
+    def copies(self) -> dict[str, str]:
         leaders = {name: x.follows for name, x in self.layers.items() if x.follows}
         return leaders | {leader: name for name, leader in leaders.items()}
 
@@ -64,13 +68,13 @@ class Rounder:
     def _same_as(
         self, name: str, spec: PrecisionSpec, choices: Choices
     ) -> tuple[str, PrecisionSpec]:
-        """A twin takes the other's integers, so that they are stored once."""
-        other = self.twins.get(name)
+        """A branch copy takes the other's integers, so that they are stored once."""
+        other = self.copies.get(name)
         only_stores = spec.stores_only and not spec.floating
         if other and only_stores and choices[other].spec.multiplies_bytes:
             return other, choices[other].spec
-        twin = self.layers[name].follows
-        return twin if twin and choices[twin].spec == spec else name, spec
+        leader = self.layers[name].follows
+        return leader if leader and choices[leader].spec == spec else name, spec
 
     def _fitting(self, name: str, precision: PrecisionSpec, ranges: Ranges) -> RoundedLayer:
         """Rounded anew in the rare case that narrower ranges would make the bias overflow."""
@@ -83,8 +87,9 @@ class Rounder:
         self, layer: Layer, precision: PrecisionSpec, ranges: Ranges, rows: Array | None = None
     ) -> RoundedLayer:
         form = weight_format(layer, precision, ranges.format)
+        feedback = round_with_feedback
         if rows is None and self.rows is not None and precision.weight_bits <= 8:
-            rows = self.rows.of(layer)
+            rows, feedback = self.rows.of(layer), partial(self._with_feedback, (layer.name, form))
         per_token = precision.writer == "per-token"
         token_scale = _token_scale(layer, rows, ranges) if per_token else None
         weights, roundings = [], []
@@ -104,7 +109,9 @@ class Rounder:
                     by_row=layer.kind == "dense",
                     has_bias=layer.takes_bias,
                     # Feedback suits the weights to one use, and they could not then be shared.
-                    feedback=not (weight.shared or layer.name in self.mirrors or is_fine),
+                    feedback=None
+                    if weight.shared or layer.name in self.mirrors or is_fine
+                    else feedback,
                     quantize_input=_input_quantizer(layer, precision, ranges, token_scale),
                 )
             weights.append(_stored(weight, rounding.codes, grid, form, precision.suits == "dense"))
@@ -115,6 +122,14 @@ class Rounder:
             sqnr_db = -10 * float(np.log10(10 ** (-sqnr_db / 10) + 10 ** (-input_db / 10)))
         bias = _corrected_bias(layer, roundings[0])
         return RoundedLayer(tuple(weights), sqnr_db, bias, token_scale, None, _kept(roundings[0]))
+
+    def _with_feedback(
+        self, key: object, matrix: Array, grid: WeightGrid, rows: Array, positions: int = 1
+    ) -> Array:
+        def codes() -> ir.TensorProtocol:
+            return stash(round_with_feedback(matrix, grid, rows, positions))
+
+        return np.asarray(self._fed_back.once((key, hash(grid.scale.tobytes())), codes))
 
 
 def _least_scale(layer: Layer, precision: PrecisionSpec, ranges: Ranges) -> Array | float:

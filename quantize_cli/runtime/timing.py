@@ -2,60 +2,81 @@
 
 import math
 import time
-import timeit
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.result import Speed
-from quantize_cli.runtime.session import Machine
+from quantize_cli.runtime.session import CPU, Machine
+
+Job: TypeAlias = Callable[[], Mapping[str, float]]
+"""It returns the seconds of its phases, if it has any."""
 
 _LEAST_ROUNDS = 7  # With fewer, even the extremes are barely a 95% interval.
 _MOST_ROUNDS = 200  # More narrow the interval little.
 _TURN_SECONDS = 0.01  # Lets a small model warm the caches, as it would in service.
+_BUSY_TURN_SECONDS = 0.2  # Many time slices, so that a short call cannot slip between two.
+_OWN_SHARE = 0.85  # Of the time, for which the timing thread runs on an idle machine.
+_REPEATS_TO = 1.02  # Two loads of one model differ by this, which no round shows.
 
 
 def time_interleaved(runs: Sequence[Callable[[], object]], seconds: float) -> Array:
     """Seconds for each run, as [rounds, runs]."""
-    repeats = math.ceil(_TURN_SECONDS / max(_turn(run, 1) for run in runs))
-    rounds: list[list[float]] = []
+
+    def job(run: Callable[[], object]) -> Mapping[str, float]:
+        run()
+        return {}
+
+    return _rounds([partial(job, run) for run in runs], seconds, _TURN_SECONDS)[""]
+
+
+def speeds_against_first(
+    jobs_on: Callable[[Machine], Sequence[Job]], seconds: float, machine: Machine
+) -> list[Speed]:
+    """Of each later job. Beside busy programs, threads wait for each other, so one is used."""
+    jobs, asked = jobs_on(machine), machine.threads
+    started, used = time.perf_counter(), time.thread_time()
+    times = _rounds(jobs, seconds, _TURN_SECONDS)
+    share = (time.thread_time() - used) / (time.perf_counter() - started)
+    if busy := share < _OWN_SHARE and machine.provider == CPU:
+        if machine.threads > 1:
+            del jobs
+            jobs = jobs_on(machine := replace(machine, threads=1))
+        times = _rounds(jobs, seconds, _BUSY_TURN_SECONDS)
+    speeds = (
+        {name: speed_of(x[:, 0], x[:, index], machine) for name, x in times.items()}
+        for index in range(1, len(jobs))
+    )
+    return [
+        replace(phases.pop(""), phases=phases, busy=busy, threads_asked=asked) for phases in speeds
+    ]
+
+
+def _rounds(jobs: Sequence[Job], seconds: float, turn: float) -> dict[str, Array]:
+    """For each phase, and under "" for the whole: its seconds, as [rounds, jobs]."""
+    for job in jobs:
+        job()
+    rounds: list[list[dict[str, float]]] = []
     deadline = time.perf_counter() + seconds
     while len(rounds) < _LEAST_ROUNDS or (
         len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline
     ):
-        rounds.append([_turn(run, repeats) for run in runs])
-    return np.array(rounds)
+        rounds.append([_turn(job, turn) for job in jobs])
+    return {name: np.array([[x[name] for x in turns] for turns in rounds]) for name in rounds[0][0]}
 
 
-def speeds_against_first(
-    jobs: Sequence[Callable[[], Mapping[str, float]]], seconds: float, machine: Machine
-) -> list[Speed]:
-    """Of each later job. A job returns the seconds of its phases, which are compared too."""
-    logs: list[list[Mapping[str, float]]] = [[] for _ in jobs]
-
-    def logged(index: int) -> None:
-        logs[index].append(jobs[index]())
-
-    times = time_interleaved([partial(logged, index) for index in range(len(jobs))], seconds)
-
-    def phase(index: int, name: str) -> Array:
-        runs = np.array([entry[name] for entry in logs[index][1:]])  # The first only warms up.
-        return np.asarray(np.median(runs.reshape(len(times), -1), axis=1))
-
-    return [
-        replace(
-            speed_of(times[:, 0], times[:, index], machine),
-            phases={n: speed_of(phase(0, n), phase(index, n), machine) for n in logs[0][0]},
-        )
-        for index in range(1, len(jobs))
-    ]
-
-
-def _turn(run: Callable[[], object], repeats: int) -> float:
-    return float(np.median(timeit.repeat(run, number=1, repeat=repeats)))
+def _turn(job: Job, seconds: float) -> dict[str, float]:
+    """Means over the same stretch of time for every job, so that waiting is shared out evenly."""
+    started = time.perf_counter()
+    calls = [job()]
+    while (elapsed := time.perf_counter() - started) < seconds:
+        calls.append(job())
+    phases = {name: sum(call[name] for call in calls) / len(calls) for name in calls[0]}
+    return phases | {"": elapsed / len(calls)}
 
 
 def speed_of(before: Array, after: Array, machine: Machine) -> Speed:
@@ -69,8 +90,8 @@ def speed_of(before: Array, after: Array, machine: Machine) -> Speed:
         # Its own median may come from a moment of another load, and then belie the ratio.
         quantized_ms=float_ms / speedup,
         speedup=speedup,
-        low=float(ratios[outside]),
-        high=float(ratios[-1 - outside]),
+        low=float(ratios[outside]) / _REPEATS_TO,
+        high=float(ratios[-1 - outside]) * _REPEATS_TO,
         rounds=count,
         threads=machine.threads,
         provider=machine.provider,

@@ -1,1 +1,1 @@
-"""Searches over `Choices`: for accuracy first, and then for speed."""
+"""The allocator: which precision each layer gets, by its harm, its time and its size."""

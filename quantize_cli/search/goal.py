@@ -1,135 +1,92 @@
-"""What the search aims at: the quality floor, and `--max-drop` if that is set."""
+"""What the allocator aims at: the requirements, each with the room that fresh samples need."""
 
-import contextlib
 import math
-from dataclasses import dataclass, replace
-from typing import Self
-
-import onnx_ir as ir
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from quantize_cli.data.sample import Samples
-from quantize_cli.drivers.answers import kept
-from quantize_cli.plan.types import Choices
+from quantize_cli.numerics.affine import noise_of
 from quantize_cli.recipe.options import Gates
-from quantize_cli.search.budget import OutOfRuns
-from quantize_cli.search.candidates import Proposal
-from quantize_cli.search.sensitivity import Sensitivity
-from quantize_cli.search.trials import Trials
-from quantize_cli.support.lazy import evenly
-from quantize_cli.verify.check import ENOUGH_SAMPLES
+from quantize_cli.tasks.judge import Judge, Standing
+from quantize_cli.verdict.intervals import Estimate
+from quantize_cli.verdict.requirement import Requirement
 
-_MARGIN_DB = 1.5
-"""The search sees samples that calibration saw, and others come out a little worse."""
-_PEAKS_MARGIN_DB = 2.5
-"""Few of a detector's scores are confident, so their error is known less well."""
-_ROOM_SHARE = 0.5
-"""A precaution is given up only within this share of the disagreement that a search may use."""
-_SECOND_OPINION_SAMPLES = 128  # One trial on these costs far less than a needless search.
-_NEAR_MISS = 2.5  # Times the allowed disagreement. A count of a few events is off by this much.
-_DROP_SHARE = 0.5
-"""The share of `--max-drop` that the search may use up, since a task score is noisy."""
-_UNDER_PRUNING_DB = 6.0
-"""Noise this far under what pruning itself loses is not worth any time."""
+_CAUTION = 0.65  # Of the 95% interval's reach: nine of ten models that meet this hold in truth.
+_MOST_ROOM = 1.5  # Times the fault. A few samples give an interval too wide to steer by.
+_COUNT_NOISE = 1.62  # Of a count's root, for nine checks in ten to meet their own bound.
+_UNDER_PRUNING_DB = 6.0  # Noise this far under what pruning itself loses is not worth any time.
+_NEAR_DB = 6.0  # Within this, near ties flip in proportion to the size of the noise.
+
+
+class Aim(NamedTuple):
+    requirement: Requirement
+    caution: float = _CAUTION
+    is_count: bool = False
+
+    def excess(self, found: Estimate) -> float:
+        """Of the fault that fresh samples may show, over the one allowed."""
+        fault = self.requirement.fault
+        value, worst = fault(found.value), max(fault(found.low), fault(found.high))
+        allowed = max(fault(self.requirement.limit), 1e-30)
+        room = min(self.caution * (worst - value), (_MOST_ROOM - 1) * max(value, allowed))
+        return max(value + room, 0) / allowed if math.isfinite(value) else 1e6
 
 
 @dataclass(frozen=True)
 class Goal:
-    least_db: float
-    least_percent: float
-    max_drop: float | None
-    scored: Trials
-    """On the evaluation samples that the search may use."""
+    aims: Sequence[Aim]
     reason: str
     ample_db: float = math.inf
-    floor_percent: float = 0.0
-    """The floor itself, above which `least_percent` keeps a margin."""
+    correction: float = 1.0
+    """How many times more harm a check found than these aims did."""
 
-    def is_met(self, sensitivity: Sensitivity, choices: Choices) -> bool:
-        closeness_db, percent = sensitivity.likely(choices)
-        agrees = percent is None or percent >= self.least_percent or closeness_db >= self.ample_db
-        if closeness_db < self.least_db or not agrees:
-            return False
-        if self.max_drop is None:
-            return True
-        sensitivity.budget.spend(len(self.scored.samples))
-        model = sensitivity.candidates.build(choices).model
-        score = self.scored.judge.score(kept(self.scored.answers(model)))
-        return score is None or score.drop_percent <= _DROP_SHARE * self.max_drop
-
-    def without_margin(self) -> Self:
-        return replace(self, least_percent=min(self.least_percent, self.floor_percent))
-
-    def with_room(self) -> Self:
-        least_percent = 100 - _ROOM_SHARE * (100 - self.least_percent)
-        return replace(self, least_percent=least_percent, ample_db=math.inf)
+    def excess(self, standing: Standing, others: Sequence[Standing] = ()) -> float:
+        """How many times too much harm there is. The goal holds at 1 or less."""
+        near = [x for x in others if abs(x.closeness_db - standing.closeness_db) < _NEAR_DB]
+        worst = max(_excesses(self.aims, standing, near), default=0) ** 2
+        worst /= noise_of(standing.optimism_db)
+        worst = min(worst, noise_of(standing.closeness_db - self.ample_db) or math.inf)
+        return self.correction * max(worst, 1e-3)
 
 
-def goal_of(
-    gates: Gates, sensitivity: Sensitivity, samples: Samples, unpruned: ir.Model | None
-) -> Goal:
-    trials, model = sensitivity.trials, sensitivity.candidates.draft.model
-    judge, least_db, least_percent, floor, aims = trials.judge, -math.inf, 0.0, 0.0, []
+def _excesses(aims: Sequence[Aim], own: Standing, near: Sequence[Standing]) -> Iterator[float]:
+    """A count is pooled over like trials, or the search would select for luck."""
+    for aim in (x for x in aims if x.requirement.name in own.expected):
+        pool = near if aim.is_count and near else [own]
+        found = [aim.excess(x.expected[aim.requirement.name]) for x in pool]
+        sizes = [noise_of((x.closeness_db - own.closeness_db) / 2) for x in pool]
+        yield sum(found) / sum(sizes)
+
+
+def goal_of(gates: Gates, judge: Judge, samples: Samples, pruning: Standing | None) -> Goal:
+    """`pruning` is the standing of the model before it was pruned."""
+    checked, aims, words = len(samples.check) + samples.unread, [], []
+    # The check draws an interval of its own, and that too must lie within a gate.
+    for_gate = _CAUTION + math.sqrt(len(judge.samples) / checked)
     if judge.sqnr_steers:
-        least_db = gates.floor_db + (
-            _PEAKS_MARGIN_DB if judge.signal.rests_on_peaks else _MARGIN_DB
+        limit = min(
+            gates.floor_db, pruning.closeness_db + _UNDER_PRUNING_DB if pruning else math.inf
         )
-        aims.append(f"{gates.floor_db:g} dB")
-    if judge.task is not None and judge.task_steers:
-        floor = judge.task.floor if gates.min_agreement is None else gates.min_agreement
-        least_percent = 100 - judge.task.search_share * (100 - floor)
-        aims.append(f"{floor:g}% agreement")
-    if unpruned is not None:
-        pruning_db, percent = judge.standing(trials.answers(unpruned))
-        least_db = min(least_db, pruning_db + _UNDER_PRUNING_DB)
-        least_percent = min(least_percent, 50 + (percent or 0) / 2)
+        aims.append(
+            Aim(Requirement("min-sqnr", limit), _CAUTION if gates.min_sqnr is None else for_gate)
+        )
+        words.append(f"{gates.floor_db:g} dB")
+    if (task := judge.task) is not None and judge.task_steers:
+        floor = task.floor if gates.min_agreement is None else gates.min_agreement
+        lost, caution = 100 - floor, _CAUTION
+        if gates.min_agreement is not None and task.counted:
+            events = lost / 100 * judge.units / len(judge.samples) * checked
+            lost *= max(1 - _COUNT_NOISE / math.sqrt(events + 1e-9), 0.5) ** 2
+        elif gates.min_agreement is not None:
+            caution = for_gate
+        if pruning and "min-agreement" in pruning.expected:
+            lost = max(lost, (100 - pruning.expected["min-agreement"].value) / 2)
+        aims.append(Aim(Requirement("min-agreement", 100 - lost), caution, task.counted))
+        words.append(f"{floor:g}% agreement")
     if gates.max_drop is not None:
-        aims.append(f"a drop under {gates.max_drop:g}%")
-    scored = replace(trials, reference=model, samples=samples.search, metric=samples.search_metric)
-    max_drop = None if scored.metric is None else gates.max_drop
-    by_default = (
-        gates.min_agreement is None and not judge.sqnr_steers and judge.setup.loop != "user"
-    )
-    ample_db = judge.task.ample_db if judge.task and by_default else math.inf
-    reason = f"to reach {' and '.join(aims)}"
-    return Goal(least_db, least_percent, max_drop, scored, reason, ample_db, floor)
-
-
-def on_more_samples(few: Sensitivity, every: Trials) -> Sensitivity | None:
-    samples = evenly(every.samples, _SECOND_OPINION_SAMPLES)
-    if not few.trials.judge.task_steers or len(samples) <= len(few.trials.samples):
-        return None
-    return replace(few, trials=replace(every, samples=samples))
-
-
-def with_second_opinion(
-    few: Sensitivity, every: Trials, goal: Goal, choices: Choices
-) -> Sensitivity:
-    """A near miss on a few samples may be chance. If more of them meet the goal, those are used."""
-    if (more := on_more_samples(few, every)) is None:
-        return few
-    with contextlib.suppress(OutOfRuns):
-        lost, allowed = 100 - (few.together(choices).percent or 0), 100 - goal.least_percent
-        is_near = allowed < lost < _NEAR_MISS * allowed
-        if is_near and few.together_db(choices) < goal.ample_db and goal.is_met(more, choices):
-            return more
-    return few
-
-
-def with_missed_tail(
-    few: Sensitivity, every: Trials, least_db: float, held: Proposal
-) -> Sensitivity | None:
-    """On more samples, if they show that the few on which the gate held hid a bad kind."""
-    samples = evenly(every.samples, ENOUGH_SAMPLES)
-    if len(samples) <= len(few.trials.samples):
-        return None
-    # The ranking too needs them all, or it would not see the layers that harm that kind.
-    more = replace(few, trials=replace(every, samples=samples), samples=len(samples))
-
-    def holds(on: Sensitivity) -> bool:
-        same = on if on.candidates is held.candidates else replace(on, candidates=held.candidates)
-        return same.together_db(held.choices) >= least_db
-
-    with contextlib.suppress(OutOfRuns):
-        if holds(few) and not holds(more):
-            return more
-    return None
+        aims.append(Aim(Requirement("max-drop", gates.max_drop), 1, True))
+        words.append(f"a drop under {gates.max_drop:g}%")
+    is_default = len(aims) == 1 and gates.min_agreement is None and judge.setup.loop != "user"
+    ample_db = task.ample_db if task and is_default and not judge.sqnr_steers else math.inf
+    return Goal(aims, f"to reach {' and '.join(words)}", ample_db)

@@ -13,9 +13,10 @@ from quantize_cli.plan.choose import possible
 from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.types import Choice
 from quantize_cli.recipe.values import suggestion
-from quantize_cli.search.candidates import Proposal
+from quantize_cli.search.quantizer import Allocation
 
-VERSION = 1
+VERSION = 2
+_RENAMED_IN_2 = {"roomy": "unclipped"}
 _FUSED = " with bias"
 _REDO = "Remove [choices] from the settings, to search again."
 
@@ -24,7 +25,7 @@ _REDO = "Remove [choices] from the settings, to search again."
 class Saved:
     version: int = VERSION
     method: str
-    roomy: bool
+    unclipped: bool
     refitted: list[int]
     """The stages of `--effort max` that were kept."""
     padded: bool = False
@@ -37,20 +38,22 @@ class Saved:
         return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
 
 
-def saved_from(proposal: Proposal) -> Saved:
-    ranges = proposal.candidates.ranges
-    layers = {name: x.precision + _FUSED * x.fuse_bias for name, x in proposal.choices.items()}
+def saved_from(allocation: Allocation) -> Saved:
+    ranges = allocation.quantizer.ranges
+    layers = {name: x.precision + _FUSED * x.fuse_bias for name, x in allocation.choices.items()}
     return Saved(
         method=ranges.method,
-        roomy=ranges.roomy,
-        refitted=list(proposal.refitted),
-        padded=proposal.candidates.pads_channels,
-        integer_attention=sorted(proposal.candidates.integer_attention),
+        unclipped=ranges.unclipped,
+        refitted=list(allocation.refitted),
+        padded=allocation.quantizer.pads_channels,
+        integer_attention=sorted(allocation.quantizer.integer_attention),
         layers=layers,
     )
 
 
 def read_saved(given: Any) -> Saved:
+    if isinstance(given, dict) and given.get("version") == 1:
+        given = {_RENAMED_IN_2.get(key, key): x for key, x in given.items()} | {"version": VERSION}
     match {"padded": False, "integer_attention": []} | given if isinstance(given, dict) else None:
         case {"version": int(version)} if version != VERSION:
             raise InputError(
@@ -59,7 +62,7 @@ def read_saved(given: Any) -> Saved:
         case {
             "version": _,
             "method": str(method),
-            "roomy": bool(roomy),
+            "unclipped": bool(unclipped),
             "refitted": [*stages],
             "padded": bool(padded),
             "integer_attention": [*attentions],
@@ -73,7 +76,7 @@ def read_saved(given: Any) -> Saved:
                     )
             return Saved(
                 method=method,
-                roomy=roomy,
+                unclipped=unclipped,
                 refitted=[x for x in stages if isinstance(x, int)],
                 padded=padded,
                 integer_attention=list(map(str, attentions)),
@@ -93,10 +96,10 @@ def check_layers(saved: Saved, layers: Mapping[str, object]) -> None:
         )
 
 
-def with_saved_choices(proposal: Proposal, saved: Saved) -> Proposal:
+def with_saved_choices(allocation: Allocation, saved: Saved) -> Allocation:
     """What the user has fixed since, by exclusion or overrides, stays as it is."""
-    candidates, choices = proposal.candidates, dict(proposal.choices)
-    draft, fmt = candidates.draft, candidates.draft.format
+    quantizer, choices = allocation.quantizer, dict(allocation.choices)
+    draft, fmt = quantizer.draft, quantizer.draft.format
     for name, written in saved.layers.items():
         precision, own = written.removesuffix(_FUSED), choices[name]
         found = Choice(precision, fuse_bias=written.endswith(_FUSED))
@@ -120,17 +123,17 @@ def with_saved_choices(proposal: Proposal, saved: Saved) -> Proposal:
         f"The saved choices leave out {len(new)} of the layers, such as {next(iter(new), '')}."
     )
     attentions = frozenset(saved.integer_attention)
-    if attentions and not candidates.may_rewrite_attention:
+    if attentions and not quantizer.may_rewrite_attention:
         raise InputError(f"The saved integer attention does not go with these options. {_REDO}")
     if gone := attentions and sorted(attentions - find_attentions(draft.model).keys()):
         raise InputError(f"The saved attention {gone[0]!r} is not in this model. {_REDO}")
-    ranges = replace(candidates.ranges, roomy=saved.roomy)
+    ranges = replace(quantizer.ranges, unclipped=saved.unclipped)
     return replace(
-        proposal,
-        candidates=replace(
-            candidates, ranges=ranges, pads_channels=saved.padded, integer_attention=attentions
+        allocation,
+        quantizer=replace(
+            quantizer, ranges=ranges, pads_channels=saved.padded, integer_attention=attentions
         ),
         choices=choices,
-        notes=(*proposal.notes, "The saved choices were used, so no search was made."),
-        warnings=(*proposal.warnings, *[warning] * bool(new)),
+        notes=(*allocation.notes, "The saved choices were used, so no search was made."),
+        warnings=(*allocation.warnings, *[warning] * bool(new)),
     )

@@ -1,57 +1,59 @@
-"""`--tune`: integer compute only where timing shows that it is faster."""
+"""`--tune`: measures the cost table for the model at hand."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.numerics.tensors import Feed
-from quantize_cli.plan.choose import stored
-from quantize_cli.plan.types import Choice, Choices
+from quantize_cli.plan.costs import time_of
+from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.runtime.timing import time_interleaved
-from quantize_cli.search.candidates import Candidates
+from quantize_cli.search.cost_table import in_float
+from quantize_cli.search.quantizer import Allocation
 from quantize_cli.support.progress import track
 
-_SECONDS = 0.25  # For one timing. Shorter is noisier.
-_LEAST_GAIN = 1.02  # Anything less is within the noise of such a timing.
+_SECONDS = 0.3  # For one timing. Shorter is noisier.
 
 
-def tuned(
-    candidates: Candidates, choices: Choices, sample: Feed, driver: Driver, most_regions: int
-) -> Choices:
-    """Time every split into an integer head and float tail, or the reverse; then each region.
+def with_measured_times(start: Allocation, sample: Feed, driver: Driver, most: int) -> Allocation:
+    """Times the model with each region in float, and with all of them.
 
-    With `--form ort`, a dense layer's other choice is MatMulNBits, and not float.
+    The regions' changes add up to that of all, but for the conversions at their ends.
     """
-    names = [name for name, c in choices.items() if c.spec.is_integer and not c.pinned]
-    regions = [run.tolist() for run in np.array_split(names, min(most_regions, len(names)) or 1)]
-    everything, draft = range(len(regions)), candidates.draft
-    dense = {x for x in names if draft.format.own_operators and draft.layers[x].kind == "dense"}
+    quantizer, floats = start.quantizer, in_float(start, "").choices
+    names = [name for name, choice in start.choices.items() if choice != floats[name]]
+    if not names:
+        return start
+    regions = [*(run.tolist() for run in np.array_split(names, min(most, len(names)))), names]
+    trials = [{**start.choices, **{name: floats[name] for name in x}} for x in regions]
+    base, changes = driver.timed(quantizer.finished(start.choices).model, sample), []
+    for choices in track(trials, "timing regions"):
+        other = driver.timed(quantizer.finished(choices).model, sample)
+        seconds = time_interleaved([base, other], _SECONDS)
+        changes.append(np.median(seconds[:, 1] / seconds[:, 0]) - 1)
 
-    def in_float(which: frozenset[int]) -> Choices:
-        layers = [name for index in which for name in regions[index]]
-        why = "--tune measured MatMulNBits as faster"
-        in_blocks = {x: Choice(draft.format.eight_bits, why) for x in layers if x in dense}
-        return stored(choices, layers, "--tune measured float compute as faster") | in_blocks
-
-    def loaded(which: frozenset[int]) -> Callable[[], object]:
-        return driver.timed(candidates.finished(in_float(which)).model, sample)
-
-    best: frozenset[int] = frozenset()
-    fastest, tried = loaded(best), {best}
-
-    def attempt(which: frozenset[int]) -> None:
-        nonlocal best, fastest
-        if which not in tried:
-            tried.add(which)
-            other = loaded(which)
-            times = time_interleaved([fastest, other], _SECONDS)
-            if np.median(times[:, 0] / times[:, 1]) > _LEAST_GAIN:
-                best, fastest = which, other
-
-    splits = [part for cut in everything for part in (everything[cut:], everything[:cut])]
-    for split in track(splits, "tuning"):
-        attempt(frozenset(split))
-    for region in track(everything, "tuning regions"):
-        attempt(best ^ {region})
-    return in_float(best)
+    times = dict(quantizer.times)
+    edges = {n: replace(x, by_precision=dict.fromkeys(PRECISIONS, 0)) for n, x in times.items()}
+    converted = np.array([time_of(edges, x) - time_of(edges, start.choices) for x in trials])
+    measured = time_of(times, start.choices) * np.array(changes)
+    gap, assumed = (x[:-1].sum() - x[-1] for x in (measured, converted))
+    factor = float(np.clip(gap / assumed, 0.01, 4)) if assumed > 0 else 1.0
+    own = measured - factor * converted
+    own = own[:-1] + (own[-1] - own[:-1].sum()) / (len(own) - 1)
+    for region, change in zip(regions, own, strict=False):
+        sizes = np.array([times[name].by_precision["float"] + 1 for name in region])
+        for name, share in zip(region, sizes / sizes.sum(), strict=True):
+            known = times[name].by_precision
+            in_floats = known[start.choices[name].precision] + share * change
+            slow = {
+                x: in_floats
+                for x in known
+                if known[x] == known[floats[name].precision] and not PRECISIONS[x].is_integer
+            }
+            times[name] = replace(times[name], by_precision={**known, **slow})
+    times = {
+        n: replace(x, entering=factor * x.entering, leaving=factor * x.leaving)
+        for n, x in times.items()
+    }
+    return replace(start, quantizer=replace(quantizer, times=times))

@@ -1,11 +1,9 @@
 """One pass for statistics and sampled rows, and the choices that follow from what it saw."""
 
-import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-
-import onnx_ir as ir
+from functools import cache, partial
 
 from quantize_cli.calibrate.collect import collect
 from quantize_cli.calibrate.half import unsafe_in_float16
@@ -13,7 +11,7 @@ from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.calibrate.rows import RowSample
 from quantize_cli.calibrate.statistics import Statistics
 from quantize_cli.calibrate.stats_file import reuse_or_collect
-from quantize_cli.calibrate.usage import seen_by_layers, wanted_tensors, work_of
+from quantize_cli.calibrate.usage import following_values, seen_by_layers, wanted_tensors, work_of
 from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.graph.store import fingerprint
@@ -23,7 +21,8 @@ from quantize_cli.plan.types import Choice
 from quantize_cli.recipe.options import PruneOptions
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.rounding.rounder import Rounder
-from quantize_cli.search.candidates import Candidates, Proposal
+from quantize_cli.search.quantizer import Allocation, Quantizer
+from quantize_cli.verify.check import Check
 from quantize_cli.verify.stand_in import costs_for
 
 _PRUNING_IN_KEY = ("keep_first", "keep_order", "layers", "score", "tokens")
@@ -42,7 +41,21 @@ class Observed:
     notes: Sequence[str]
 
 
-def observed(
+def calibrated(draft: Draft, check: Check, driver: Driver) -> Allocation:
+    """The first variant calibrates for all."""
+    samples, recipe, shared = check.samples, check.recipe, check.shared
+    if recipe.format.half:
+        # With no real samples, made-up ones still show what the weights alone make too large.
+        find = partial(unsafe_in_float16, draft.model, samples.calibration or samples.check, driver)
+        draft = replace(draft, unsafe_in_half=shared.once(("half", recipe.format.opset), find))
+    found = shared.get("observed") or _observed(draft, check.source.sha256, samples, recipe, driver)
+    # The others' weights are not smoothed, and their activations get no range.
+    rows = found.rows and found.rows.undoing(draft.rescalings)
+    shared.setdefault("observed", replace(found, statistics={}, rows=rows, notes=()))
+    return _first_allocation(draft, found, samples, recipe, check.driver)
+
+
+def _observed(
     draft: Draft, source_sha256: str, samples: Samples, recipe: Recipe, driver: Driver
 ) -> Observed:
     plan, options = draft.widest_plan(), recipe.ranges
@@ -56,8 +69,11 @@ def observed(
             draft.model, samples.calibration, "calibrating", recipe.data.batch_size
         )
         calls = len(run.feeds)
-        rows = RowSample(layers, most, len(run.feeds)) if most else None
-        fresh = functools.cache(lambda: collect(draft.model, tensors, run, rows))
+        # A stream's sample makes many calls, of which the pass takes an even share.
+        fit, count = set(samples.fit), len(samples.calibration)
+        fitted = [index for index in range(calls) if index * count // calls in fit]
+        rows = RowSample(layers, most, fitted) if most else None
+        fresh = cache(lambda: collect(draft.model, tensors, run, rows))
         key = _model_key(draft, source_sha256, recipe.pruning) if options.stats else ""
         ids = samples.calibration_ids, samples.check_ids
         statistics, notes = reuse_or_collect(options.stats, key, *ids, tensors, fresh)
@@ -66,15 +82,9 @@ def observed(
     return Observed(statistics, seen_by_layers(draft, statistics, plan), rows, calls, notes)
 
 
-def before_rescaling(found: Observed, rescaled: Draft) -> Observed:
-    """For a variant whose weights are not smoothed, and whose activations get no range."""
-    rows = found.rows and found.rows.undoing(rescaled.rescalings)
-    return replace(found, statistics={}, rows=rows, notes=())
-
-
-def proposed(
+def _first_allocation(
     draft: Draft, found: Observed, samples: Samples, recipe: Recipe, driver: Driver
-) -> Proposal:
+) -> Allocation:
     options, strategy, machine = recipe.ranges, recipe.strategy, driver.machine
     how = options.method, options.percentile, draft.format, draft.overrides, draft.fixed_scales()
     plan = draft.widest_plan()
@@ -89,10 +99,11 @@ def proposed(
             work[layer.follows], work[layer.name] = max(work[layer.follows], work[layer.name]), 0
     dense = {name for name, layer in draft.layers.items() if layer.kind == "dense"}
     stepped = dense & driver.token_by_token(draft.model)
-    choices = choices_for_speed(
-        draft, work, costs, strategy.fuse_bias, strategy.float_where_faster, stepped
-    )
+    choices = choices_for_speed(draft, work, costs, strategy.fuse_bias, stepped)
     work |= {name: work[name] * costs.lone_row for name in stepped}
+    following = following_values(draft, found.statistics, plan, found.calls)
+    table = costs if strategy.float_where_faster else costs.for_integer_hardware()
+    times = {n: table.times(x, work[n], following[n]) for n, x in draft.layers.items()}
     unreached = [n for n, x in seen.items() if x and not x.count and choices[n].spec.is_integer]
     warning = (
         f"No sample reached {len(unreached)} of the layers, so they have 8-bit weights only and "
@@ -100,18 +111,13 @@ def proposed(
     )
     stored = Choice(draft.format.storage, "no sample reached it", pinned=True)
     rounder = Rounder(draft.layers, machine.threads, found.rows, ranges)
-    return Proposal(
-        Candidates(draft, ranges, rounder, work, costs, strategy.fuse_bias, costs.padding_pays),
+    return Allocation(
+        Quantizer(draft, ranges, rounder, work, times, strategy.fuse_bias, costs.padding_pays),
         choices | dict.fromkeys(unreached, stored),
         notes=(*draft.notes, *found.notes),
         warnings=samples.warnings,
         doubts=(warning,) if unreached else (),
     )
-
-
-def unsafe_tensors(model: ir.Model, samples: Samples, driver: Driver) -> frozenset[str]:
-    """With no real samples, made-up ones still show what the weights alone make too large."""
-    return unsafe_in_float16(model, samples.calibration or samples.check, driver)
 
 
 def _model_key(draft: Draft, source_sha256: str, pruning: PruneOptions) -> str:

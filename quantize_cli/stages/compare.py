@@ -13,22 +13,23 @@ from quantize_cli.runtime.session import RunError
 from quantize_cli.stages.loops import loop_of
 from quantize_cli.stages.verify import part_reports
 from quantize_cli.verify.check import Check
+from quantize_cli.verify.shortfalls import with_verdict
 
 
 def compared(check: Check, other: Source) -> Result:
     _check_interface(check, other)
-    _ = check.judge  # First, so that a bad sample is not blamed on the other model.
+    _ = check.trials.judge  # First, so that a bad sample is not blamed on the other model.
     if computes_in_half(other.model) and not computes_in_half(check.source.model):
-        check = replace(check, format=replace(check.format, half=True))
-    how = check.final_arithmetic
+        halved = replace(check.format, half=True)
+        check = replace(check, recipe=replace(check.recipe, format=halved))
     try:
-        answers, speeds = check.answers(other.model, how), check.speeds(other.model)
+        speeds = check.speeds(check.source.model, other.model)
+        result = check.result(other.model, other.size, speeds)
     except RunError as error:
         raise InputError(
             f"{other.label} does not run in onnxruntime: {error} Quantize the model again."
         ) from error
-    result = check.result(answers, other.size, speeds)
-    return replace(
+    result = replace(
         result,
         output=other.label,
         parts=part_reports(check.source, sizes_of(other)),
@@ -36,6 +37,7 @@ def compared(check: Check, other: Source) -> Result:
         notes=(*check.samples.notes, *result.notes),
         warnings=(*check.samples.warnings, *result.warnings),
     )
+    return with_verdict(result, other.model, [], check)
 
 
 def sizes_of(source: Source) -> dict[str, int]:

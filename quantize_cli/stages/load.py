@@ -39,7 +39,7 @@ from quantize_cli.tasks.choose import HEADLESS, choose_task
 from quantize_cli.tasks.companions import setup_from
 from quantize_cli.tasks.labels.choose import choose_scoring
 from quantize_cli.tasks.task import Task, TaskSetup
-from quantize_cli.verify.equivalence import witness_of
+from quantize_cli.verify.equivalence import reference_for
 
 
 class Workload(NamedTuple):
@@ -107,7 +107,7 @@ def _of_many_calls(
     pools, setup = open_pools(data, eval_data, context), setup_from(context, asked, {})
     task = None
     if (feed := pools.first_feed()) is not None:
-        answer = witness_of(source.model, feed, driver).answer
+        answer = reference_for(source.model, feed, driver).answer
         driver = replace(driver, unread=_unread(list(answer), asked.outputs))
         setup = replace(setup, writes_text="text" in answer)
         if (choice := choose_task(asked.task, setup)).name != "signal":
@@ -169,7 +169,7 @@ def _of_one_file(
     driver = Streaming(machine, unread, states=states) if states else driver
     task, feed = None, None if choice.name == "signal" else pools.first_feed()
     if feed is not None:
-        answer = witness_of(model, feed, driver).answer
+        answer = reference_for(model, feed, driver.briefly()).answer
         task, note = choice.bound(setup, {n: y for n, y in answer.items() if n not in unread}, feed)
         context.notes.append(note)
     if unfed := context.optional and [

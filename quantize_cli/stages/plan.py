@@ -12,13 +12,17 @@ from quantize_cli.plan.scope import excluded_nodes
 from quantize_cli.plan.spectra import spectral_nodes
 from quantize_cli.plan.targets import Format
 from quantize_cli.plan.types import Choice, Choices
-from quantize_cli.recipe.options import Scope
+from quantize_cli.recipe.resolve import Recipe
+from quantize_cli.search.saved import Saved, check_layers
 from quantize_cli.stages.prepare import Baseline
 
 
-def planned(baseline: Baseline, scope: Scope, fmt: Format, retry: bool = False) -> Draft:
+def planned(baseline: Baseline, recipe: Recipe, saved: Saved | None, retry: bool) -> Draft:
     """With `retry`, a search is to try in integers the layers that a precaution keeps out."""
     model, layers = baseline.model, find_layers(baseline.model)
+    scope, fmt = recipe.scope, recipe.format
+    if saved:
+        check_layers(saved, layers)
     overrides = read_overrides(scope.overrides)
     reasons = excluded_nodes(model, layers, scope.include, scope.exclude, scope.exclude_op)
     spectral = spectral_nodes(model, layers)
@@ -47,8 +51,8 @@ def _for_any_length(
     }
     if not static or fmt.target.static_shapes or fmt.simulated_bits is not None:
         return {}
-    witness, inputs = baseline.witness, list(dict.fromkeys(x.input for x in static.values()))
-    unbounded = set(growing(baseline.model, inputs, witness.sample, witness.driver))
+    reference, inputs = baseline.reference, list(dict.fromkeys(x.input for x in static.values()))
+    unbounded = set(growing(baseline.model, inputs, reference.sample, reference.driver))
     steps = [name for name in fmt.steps if not PRECISIONS[name].static_bits]
     why = "its input grows with the length, so no fixed range holds it"
     return {

@@ -21,7 +21,7 @@ from quantize_cli.prune.tokens import Pruned, prune_tokens
 from quantize_cli.recipe.options import PruneOptions
 from quantize_cli.support.lazy import chain
 from quantize_cli.support.progress import log
-from quantize_cli.verify.equivalence import Witness, witness_of
+from quantize_cli.verify.equivalence import Reference, reference_for
 
 _TRAINED = "The model was trained with fake quantization: its own scales were kept."
 _SAME_DRAWS = "Both models were checked on the same random numbers. The written one draws its own."
@@ -30,7 +30,7 @@ _SAME_DRAWS = "Both models were checked on the same random numbers. The written 
 @dataclass(frozen=True)
 class Baseline:
     model: ir.Model
-    witness: Witness
+    reference: Reference
     notes: tuple[str, ...]
     pruned: Pruned | None = None
     keeps_trained_scales: bool = False
@@ -39,11 +39,11 @@ class Baseline:
     @property
     def doubts(self) -> tuple[str, ...]:
         unstable = (
-            f"The float model differs from itself by {self.witness.own_noise_db:.0f} dB when "
+            f"The float model differs from itself by {self.reference.own_noise_db:.0f} dB when "
             "onnxruntime runs it another way: it amplifies rounding, or has Dropout in training "
             "mode. Its SQNR therefore does not measure quantization, and no search was made."
         )
-        return () if self.witness.is_stable else (unstable,)
+        return () if self.reference.is_stable else (unstable,)
 
 
 def prepared(
@@ -51,27 +51,27 @@ def prepared(
 ) -> Baseline:
     log.debug("preparing the graph")
     every = chain([samples.calibration, samples.check])
-    baseline = Baseline(source, witness_of(source, every[0], driver.briefly()), samples.notes)
+    baseline = Baseline(source, reference_for(source, every[0], driver.briefly()), samples.notes)
     if fmt.target.static_shapes:
         baseline = _pinned(baseline, driver.calls(source, every), fmt.target.name)
     baseline = _folded(baseline, fmt)
     if fmt.own_operators:
         baseline = _fused(baseline, fmt)
-    model, witness, notes, pruned = baseline.model, baseline.witness, baseline.notes, None
+    model, reference, notes, pruned = baseline.model, baseline.reference, baseline.notes, None
     feed = next(iter(driver.calls(model, every[:1])), None)
     if feed and pruning.prune_tokens is not None:
         pruned = prune_tokens(model, pruning, feed, driver.machine)
         model = pruned.model
-        witness = replace(witness, answer=witness.answer_of(model))
+        reference = replace(reference, answer=reference.answer_of(model))
     shorter = keep_first_token_only(model, feed, driver.machine) if feed else None
-    if shorter is not None and witness.agrees(shorter):
+    if shorter is not None and reference.agrees(shorter):
         note = "The output reads only the first token, so the last layer computes that one alone."
         model, notes = shorter, (*notes, note)
     if fmt.target.static_shapes and (pruned or shorter):
         model = prepare(model, fmt.opset)
     trained = fake_quantized_weights(source) > fake_quantized_weights(model)
     notes += (_TRAINED,) * trained + (_SAME_DRAWS,) * draws_numbers(model)
-    return Baseline(model, witness, notes, pruned and pruned.rewritten(model), trained)
+    return Baseline(model, reference, notes, pruned and pruned.rewritten(model), trained)
 
 
 def _pinned(start: Baseline, feeds: Sequence[Feed], target: str) -> Baseline:
@@ -80,7 +80,7 @@ def _pinned(start: Baseline, feeds: Sequence[Feed], target: str) -> Baseline:
         return start
     listing = ", ".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
     note = f"{target} needs static shapes: pinned {listing}, as the samples have them."
-    outputs = {name: y.shape for name, y in start.witness.answer_of(start.model).items()}
+    outputs = {name: y.shape for name, y in start.reference.answer_of(start.model).items()}
     model = with_shapes(start.model, shapes | outputs)
     return replace(start, model=model, notes=(*start.notes, note))
 
@@ -91,7 +91,7 @@ def _fused(start: Baseline, fmt: Format) -> Baseline:
     model, count = with_fused_attention(start.model, branches)
     if not count:
         return start
-    if not start.witness.agrees(model):
+    if not start.reference.agrees(model):
         note = "Fusing the attention changed the float outputs, so it was left as exported."
         return replace(start, notes=(*start.notes, note))
     note = f"The attention of {count} layers is fused, with the same outputs in float."
@@ -99,7 +99,7 @@ def _fused(start: Baseline, fmt: Format) -> Baseline:
 
 
 def _folded(start: Baseline, fmt: Format) -> Baseline:
-    notes, witness = start.notes, start.witness
+    notes, reference = start.notes, start.reference
     for rewrite in (True, False):
         model = prepare(start.model, fmt.opset, rewrite=rewrite)
         if fmt.target.units == "all":
@@ -107,11 +107,11 @@ def _folded(start: Baseline, fmt: Format) -> Baseline:
             join_spelled_out(model)
         if fmt.target.pair_safe and fake_quantized_weights(start.model):
             unsign_saturating_weights(model)
-        agrees = witness.agrees(model)
+        agrees = reference.agrees(model)
         if rewrite and not agrees:
-            witness = witness.allowing_for_noise(start.model)
-        if agrees or witness.agrees(model):
-            return replace(start, model=model, witness=witness, notes=notes)
+            reference = reference.allowing_for_noise(start.model)
+        if agrees or reference.agrees(model):
+            return replace(start, model=model, reference=reference, notes=notes)
         notes = (*notes, "Folding the graph changed its outputs, so it was quantized unfolded.")
     is_raised = start.model.opset_imports.get("", 0) < fmt.opset
     raise ToolError(

@@ -1,141 +1,85 @@
-"""The searches that follow calibration: for accuracy, then for speed. `analyze` shares them."""
+"""The allocator at work, after calibration. `analyze` shares it."""
 
-import math
-import sys
 from dataclasses import replace
 
 from quantize_cli.drivers.answers import kept
 from quantize_cli.errors import InputError
-from quantize_cli.plan.types import Choices, all_float
-from quantize_cli.recipe.resolve import Recipe, idle_options
-from quantize_cli.result import Agreement, Analysis
-from quantize_cli.search.attention import with_integer_attention
-from quantize_cli.search.bargains import with_bargains
-from quantize_cli.search.budget import Budget, budget_of
-from quantize_cli.search.candidates import Proposal
-from quantize_cli.search.floor import Floor
-from quantize_cli.search.goal import goal_of, with_missed_tail, with_second_opinion
-from quantize_cli.search.polish import polished
+from quantize_cli.plan.types import all_float
+from quantize_cli.recipe.resolve import idle_options
+from quantize_cli.recipe.variants import VARIANTS
+from quantize_cli.result import Analysis
+from quantize_cli.search.allocator import allocated
+from quantize_cli.search.cost_table import fastest
+from quantize_cli.search.quantizer import Allocation
 from quantize_cli.search.ranking import proposed_overrides, ranked_layers
+from quantize_cli.search.refit import refitted_allocation
+from quantize_cli.search.runs import Runs
 from quantize_cli.search.saved import Saved, with_saved_choices
-from quantize_cli.search.sensitivity import Sensitivity, sensitivity_of
-from quantize_cli.search.trials import Trials
-from quantize_cli.search.tune import tuned
+from quantize_cli.search.tune import with_measured_times
 from quantize_cli.stages.prepare import Baseline
 from quantize_cli.verify.check import Check, data_summary, typical
+from quantize_cli.verify.idle_inputs import idle_input_doubts
 
-_MOST_ANALYZED = 400
-"""Beyond this many, the milder layers are measured in runs, and share their run's figure."""
-_SCORED_TRIALS = 32
-"""With --max-drop, the budget grows by so many passes over the labelled samples."""
-_OUT_OF_RUNS = (
-    "The search used up its budget of {:,} model runs, and kept the best model that it had found. "
-    "--effort max has a larger one."
-)
+_MOST_ANALYZED = 400  # With more layers, `analyze` too goes by blocks.
 
 
-def searched(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe) -> Proposal:
-    effort, strategy, trials = recipe.effort, recipe.strategy, _trials(baseline, check)
-    samples = check.samples
-    has_data = samples.calibration and not samples.synthetic
-    if effort.searches and has_data and baseline.witness.is_stable:
-        proposal = polished(proposal, trials, effort.polish_samples, strategy.choose_method)
-        if strategy.hold_floor:
-            with budget_of(effort.runs + _SCORED_TRIALS * len(samples.search)) as budget:
-                proposal = _held_to_floor(proposal, baseline, check, recipe, budget)
-            notes = (*proposal.notes, *[_OUT_OF_RUNS.format(budget.runs)] * budget.ran_out)
-            proposal = replace(proposal, runs=budget.spent, notes=notes)
+def decided(
+    start: Allocation, baseline: Baseline, check: Check, saved: Saved | None, variant: str | None
+) -> Allocation:
+    recipe = check.recipe
+    like = check.shared.get(("decided", VARIANTS[variant].follows)) if variant else None
+    if like and recipe.format.own_operators and not recipe.effort.refit_samples:
+        # The same weights, and float16 adds too little to change what the search found.
+        start.quantizer.rounder.done.update(like.quantizer.rounder.done)
+        if recipe.strategy.raisable_share and not saved and recipe.gates.max_size is None:
+            return replace(start, choices=like.choices)
+    found = start if all_float(start.choices) else _searched(start, baseline, check, saved)
+    return check.shared.once(("decided", variant), lambda: found)
+
+
+def _searched(
+    start: Allocation, baseline: Baseline, check: Check, saved: Saved | None
+) -> Allocation:
+    effort, strategy, samples = check.recipe.effort, check.recipe.strategy, check.samples
+    if strategy.float_where_faster and not strategy.tune:
+        start = fastest(start, "float compute is faster here on this CPU; --tune measures it")
+    can_judge = (
+        effort.searches and samples.fit and not samples.synthetic and baseline.reference.is_stable
+    )
+    is_needed = effort.refit_samples or (strategy.hold_floor and not saved)
+    runs = Runs(start, baseline.model, baseline.pruned, check) if can_judge and is_needed else None
+    if runs and effort.refit_samples:
+        start = refitted_allocation(start, runs, saved)
+    if saved:
+        return with_saved_choices(start, saved)
     if strategy.tune:
         sample = typical(samples.calibration or samples.check)
-        choices = tuned(
-            proposal.candidates, proposal.choices, sample, trials.driver, effort.tuned_regions
-        )
-        proposal = replace(proposal, choices=choices)
-    return proposal
+        start = with_measured_times(start, sample, check.driver.briefly(), effort.tuned_regions)
+        start = fastest(start, "--tune measured float compute as faster", 1.02)
+    return allocated(start, runs) if runs and strategy.hold_floor else start
 
 
-def replayed(
-    proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe, saved: Saved
-) -> Proposal:
-    count, choose_method = recipe.effort.polish_samples, recipe.strategy.choose_method
-    proposal = polished(proposal, _trials(baseline, check), count, choose_method, saved)
-    return with_saved_choices(proposal, saved)
-
-
-def _held_to_floor(
-    proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe, budget: Budget
-) -> Proposal:
-    trials, effort = _trials(baseline, check), recipe.effort
-    sensitivity = sensitivity_of(proposal, trials, effort, budget, check.task is not None)
-    unpruned = check.source.model if baseline.pruned else None
-    goal = goal_of(recipe.gates, sensitivity, check.samples, unpruned)
-    # A task says how much accuracy is enough, and pruning that speed comes first.
-    generates = recipe.strategy.generates
-    if baseline.pruned is None and (sensitivity.trials.judge.sqnr_steers or generates):
-        finer = with_bargains(sensitivity, proposal.choices, goal, generates)
-        proposal = replace(proposal, choices=finer)
-    if not recipe.strategy.size_first:
-        sensitivity = with_second_opinion(sensitivity, trials, goal, proposal.choices)
-    floor, gate_db = Floor(goal, effort.trials, recipe.strategy, trials), recipe.gates.min_sqnr
-    held = floor.hold(sensitivity, proposal)
-    if gate_db is not None and (
-        more := with_missed_tail(sensitivity, trials, min(gate_db, goal.least_db), held)
-    ):
-        sensitivity, held = more, floor.hold(more, proposal)
-    return with_integer_attention(sensitivity, held, goal)
-
-
-def analyzed(proposal: Proposal, baseline: Baseline, check: Check, recipe: Recipe) -> Analysis:
-    choices, source, samples = proposal.choices, check.source, check.samples
-    if not samples.calibration:
+def analyzed(start: Allocation, baseline: Baseline, check: Check) -> Analysis:
+    if not check.samples.calibration:
         raise InputError("`quantize analyze` measures layers on samples. Give some with --data.")
-    if all_float(choices):
+    if all_float(start.choices):
         raise InputError("it has no weighted layer to quantize, so there is nothing to rank.")
-    unlimited = Budget(sys.maxsize)  # The number of layers bounds an analysis.
-    trials, has_task = _trials(baseline, check), check.task is not None
-    sensitivity = sensitivity_of(proposal, trials, recipe.effort, unlimited, has_task)
-    own = proposal.candidates.draft.leading(choices)
-    quantized = {name: choice for name, choice in own.items() if not choice.spec.is_float}
-    groups = sensitivity.by_group(quantized, _MOST_ANALYZED)
-    alone = {name: db + 10 * math.log10(len(g)) for g, db in groups.items() for name in g}
-    goal = goal_of(recipe.gates, sensitivity, samples, source.model if baseline.pruned else None)
-    floor = Floor(goal, recipe.effort.trials, recipe.strategy, trials)
-    final = (
-        choices if goal.is_met(sensitivity, choices) else floor.raised(sensitivity, choices, groups)
+    runs = Runs(start, baseline.model, baseline.pruned, check)
+    final, judge = allocated(start, runs, _MOST_ANALYZED), runs.trials.judge
+    found, louder = runs.trials.answers(
+        start.quantizer.build(start.choices).model, check.arithmetic
     )
-    doubts = (doubt.warning for doubt in check.doubts())
+    answers = kept(found)
+    agreement, _ = judge.verdict(answers, [""] * len(answers), check.gates.min_agreement)
+    doubts = (doubt.warning for doubt in idle_input_doubts(check.samples, check.source.model))
     return Analysis(
-        source.label,
-        data_summary(samples),
-        sensitivity.together_db(choices),
-        recipe.gates.floor_db,
-        tuple(ranked_layers(sensitivity, alone)),
-        proposed_overrides(proposal.candidates.draft.overrides, final, alone),
-        notes=proposal.notes,
-        warnings=(*idle_options(recipe), *proposal.warnings, *proposal.doubts, *doubts),
-        agreement=_agreement(sensitivity, choices, recipe.gates.min_agreement),
-    )
-
-
-def _agreement(sensitivity: Sensitivity, choices: Choices, floor: float | None) -> Agreement | None:
-    trials = sensitivity.trials
-    if not trials.judge.task_steers:
-        return None
-    answers = kept(trials.answers(sensitivity.candidates.build(choices).model))
-    return trials.judge.verdict(answers, [""] * len(answers), floor)[0]
-
-
-def _trials(baseline: Baseline, check: Check) -> Trials:
-    """As the check judges, but on the calibration samples."""
-    decisions, samples = (
-        baseline.pruned.decisions if baseline.pruned else (),
-        check.samples.calibration,
-    )
-    return Trials(
-        baseline.model,
-        samples,
-        check.driver.briefly(),
-        check.make_judge,
-        check.arithmetic,
-        decisions,
+        check.source.label,
+        data_summary(check.samples),
+        judge.standing(answers, louder).closeness_db,
+        check.gates.floor_db,
+        tuple(ranked_layers(start, final.alone_db, runs)),
+        proposed_overrides(final),
+        notes=start.notes,
+        warnings=(*idle_options(check.recipe), *start.warnings, *start.doubts, *doubts),
+        agreement=agreement if judge.task_steers else None,
     )

@@ -1,13 +1,14 @@
 """Trying the written file, and putting together all that is known of it."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 
 import onnx_ir as ir
 
 from quantize_cli.audit.rules import violations
 from quantize_cli.audit.trained import trained_layers
+from quantize_cli.emit.provenance import CHOICES_KEY
 from quantize_cli.errors import InputError, ToolError
 from quantize_cli.folder.save import StagedFolder
 from quantize_cli.folder.source import FolderSource
@@ -16,85 +17,129 @@ from quantize_cli.graph.imitations import IMITATED
 from quantize_cli.graph.load import Source
 from quantize_cli.graph.save import Staged
 from quantize_cli.plan.targets import Format
-from quantize_cli.result import PartReport, Result, Size
+from quantize_cli.plan.types import all_float
+from quantize_cli.result import PartReport, Result, Size, Speed
 from quantize_cli.runtime.kernels import kernels_of
 from quantize_cli.runtime.session import CPU, RunError
-from quantize_cli.search.candidates import Candidate, Proposal
-from quantize_cli.search.describe import layer_reports, refinement_counts, tensor_reports
+from quantize_cli.search.cost_table import in_float
+from quantize_cli.search.describe import (
+    frontier_report,
+    layer_reports,
+    refinement_counts,
+    tensor_reports,
+)
+from quantize_cli.search.quantizer import Allocation, Quantized
+from quantize_cli.search.saved import saved_from
 from quantize_cli.stages.prepare import Baseline
+from quantize_cli.stages.write import Destination
 from quantize_cli.support.progress import log
 from quantize_cli.verify.check import Check
+from quantize_cli.verify.gates import excess_of
 from quantize_cli.verify.idle_inputs import Doubt
 from quantize_cli.verify.other_inputs import check_other_inputs
+from quantize_cli.verify.shortfalls import with_verdict
+
+_LEAST_LOSS_MS = 0.05  # Less is lost among the costs of the call itself.
 
 
-def verified(
+def written(
+    allocation: Allocation,
+    baseline: Baseline,
+    check: Check,
+    record: Mapping[str, str],
+    destination: Destination,
+    variant: str | None,
+) -> Result:
+    if all_float(allocation.choices) and not baseline.keeps_trained_scales:
+        return _nothing_quantized(check.source.label, allocation)
+    quantized, saved = allocation.quantizer.finished(allocation.choices), saved_from(allocation)
+    quantized.model.metadata_props.update({**record, CHOICES_KEY: saved.sha256})
+    _obey_rules(quantized.model, check.format)
+    with destination.staged(quantized.model, variant) as file:
+        _ = check.trials.judge  # First, so that a bad sample is not blamed on the result.
+        try:
+            others = [baseline.pruned.model] if baseline.pruned else []
+            speeds = check.speeds(check.source.model, file.path, *others)
+            # The cost table can be wrong, and a default result must not be slower than float.
+            floats = in_float(allocation, "integers were timed as slower than float here")
+            may_change = check.recipe.strategy.float_where_faster and CHOICES_KEY not in record
+            if may_change and _is_slower(speeds) and floats.choices != allocation.choices:
+                return written(floats, baseline, check, record, destination, variant)
+            result = _verified(check, baseline, allocation, quantized, file, speeds)
+        except RunError as error:
+            raise ToolError(
+                f"the quantized model does not run, so it was not written: {error} "
+                "This is a fault in quantize; --exclude on the node named may avoid it."
+            ) from error
+        if allocation.safer and result.data and (excess := excess_of(result)) > 1:
+            safer, again = allocation.safer(excess), replace(check, looks=result.data.looks + 1)
+            if not safer.is_like(allocation):
+                return written(safer, baseline, again, record, destination, variant)
+        if result.status == "ok":
+            destination.keep(file, variant)
+    result = replace(result, method=check.recipe.ranges.method, choices=asdict(saved))
+    named = destination.named(result, variant)
+    return named if result.status == "ok" else replace(named, output=None)
+
+
+def _is_slower(speeds: Sequence[Speed]) -> bool:
+    return any(x.high < 0.97 and x.quantized_ms > x.float_ms + _LEAST_LOSS_MS for x in speeds[:1])
+
+
+def _verified(
     check: Check,
     baseline: Baseline,
-    proposal: Proposal,
-    candidate: Candidate,
+    allocation: Allocation,
+    quantized: Quantized,
     file: Staged | StagedFolder,
-) -> tuple[Result, list[Doubt]]:
+    speeds: Sequence[Speed],
+) -> Result:
     fmt, machine, pruned = check.format, check.driver.machine, baseline.pruned
-    _obey_rules(candidate.model, fmt)
-    _ = check.judge  # First, since a generation loop follows the model that answers first.
-    # The driver can fix the draws of a model in memory. The file itself is then run for its time.
-    in_memory = draws_numbers(candidate.model) or check.final_arithmetic in IMITATED
-    model = candidate.model if in_memory else file.path
-    try:
-        answers = check.answers(model, check.final_arithmetic)
-        speeds = check.speeds(file.path, *([pruned.model] if pruned else []))
-        pruning = check.pruning(pruned, candidate.model, speeds[1:]) if pruned else None
-        result = replace(check.result(answers, file.size, speeds), pruning=pruning)
-        result = check.with_second_look(result, model, answers)
-        # Where the task shows that the answers hold, the kernels have done no harm.
-        holds = result.agreement and result.agreement.percent >= result.agreement.floor
-        faults = [] if holds else check.kernel_faults(model, answers)
-    except RunError as error:
-        raise ToolError(
-            f"the quantized model does not run, so it was not written: {error} "
-            "This is a fault in quantize; --exclude on the node named may avoid it."
-        ) from error
-    doubts = check_other_inputs(
-        check, model, min((x.pooled_sqnr_db for x in result.outputs), default=math.inf)
-    )
+    # The driver can fix the draws of a model in memory. The file itself was run for its time.
+    in_memory = draws_numbers(quantized.model) or check.final_arithmetic in IMITATED
+    model = quantized.model if in_memory else file.path
+    result = check.result(model, file.size, speeds)
+    usual_db = min((x.pooled_sqnr_db for x in result.outputs), default=math.inf)
+    doubts = check_other_inputs(check, model, usual_db)
     log.debug("reading the kernels")
     native = fmt.target.provider is None and machine.provider == CPU
-    kernels = kernels_of(candidate.model, machine) if native else {}
-    own = tuple(layer_reports(proposal, candidate, kernels))
+    kernels = kernels_of(quantized.model, machine) if native else {}
+    own = tuple(layer_reports(allocation, quantized, kernels))
     trained = trained_layers(baseline.model, kernels) if baseline.keeps_trained_scales else ()
     result = replace(
         result,
         layers=(*own, *trained),
         parts=part_reports(check.source, file.sizes if isinstance(file, StagedFolder) else {}),
-        search_runs=proposal.runs,
-        tensors=tuple(tensor_reports(proposal.candidates.ranges, candidate.plan)),
-        refinements=refinement_counts(proposal.candidates.draft, candidate),
-        notes=(*proposal.notes, *_form_notes(proposal, candidate), *result.notes),
+        pruning=check.pruning(pruned, quantized.model, speeds[1:]) if pruned else None,
+        search_runs=allocation.runs,
+        frontier=tuple(frontier_report(allocation.frontier, result)),
+        tensors=tuple(tensor_reports(allocation.quantizer.ranges, quantized.plan)),
+        refinements=refinement_counts(allocation.quantizer.draft, quantized),
+        notes=(*allocation.notes, *_form_notes(allocation, quantized), *result.notes),
         warnings=(
-            *proposal.warnings,
+            *allocation.warnings,
             *(pruned.warnings if pruned else ()),
-            *faults,
             *result.warnings,
         ),
     )
-    return result, doubts
+    doubts += map(Doubt, (*baseline.doubts, *allocation.doubts))
+    return with_verdict(result, quantized.model, doubts, check)
 
 
-def _form_notes(proposal: Proposal, candidate: Candidate) -> Iterator[str]:
-    if count := len(proposal.candidates.integer_attention):
+def _form_notes(allocation: Allocation, quantized: Quantized) -> Iterator[str]:
+    if count := len(allocation.quantizer.integer_attention):
         yield (
             f"In {count} of the attention layers, the scores come from an integer product. "
             "That is faster on long inputs such as these samples, and slower on short ones."
         )
-    if count := len(candidate.plan.fused):
+    if count := len(quantized.plan.fused):
         yield f"Attention is fused into {count} of onnxruntime's own QAttention nodes."
-    if candidate.padded:
+    if quantized.padded:
         yield (
             "Channels were padded for the kernels of x86 with VNNI. "
             "Other processors give the same answers, but may take a few percent longer."
         )
-    if names := candidate.kept_wide:
+    if names := quantized.kept_wide:
         listed = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
         yield f"Kept in float32, where float16 would overflow or vanish: {listed}."
 
@@ -109,8 +154,8 @@ def part_reports(source: Source, sizes: Mapping[str, int]) -> tuple[PartReport, 
     )
 
 
-def nothing_quantized(label: str, proposal: Proposal) -> Result:
-    reasons = sorted({choice.reason or "" for choice in proposal.choices.values()})
+def _nothing_quantized(label: str, allocation: Allocation) -> Result:
+    reasons = sorted({choice.reason or "" for choice in allocation.choices.values()})
     cause = f"every weighted layer stays in float ({'; '.join(reasons)})"
     if not reasons:
         cause = (
@@ -121,8 +166,8 @@ def nothing_quantized(label: str, proposal: Proposal) -> Result:
         status="nothing_quantized",
         model=label,
         error=f"{label}: nothing was quantized: {cause}.",
-        notes=proposal.notes,
-        warnings=proposal.warnings,
+        notes=allocation.notes,
+        warnings=allocation.warnings,
     )
 
 

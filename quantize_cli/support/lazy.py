@@ -2,8 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
-from typing import TypeVar, overload
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast, overload
 
 T = TypeVar("T")
 
@@ -42,3 +42,10 @@ def evenly(items: Sequence[T], most: int) -> list[T]:
     """At most this many items, evenly spread."""
     count = min(most, len(items))
     return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
+
+
+class Memo(dict[Hashable, Any]):
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self:
+            self[key] = make()
+        return cast("T", self[key])

@@ -26,7 +26,7 @@ _SIGNATURES = {
     # Where a suffix has none, the file is a model.
     ".json": rb'\A\{\s+"schema_version": \d+,\s+"tool_version"',
     ".html": rb"<footer>Made by quantize ",
-    ".md": rb"\A(### \S+ (Done|Skipped|Gate|Nothing|Bad|Failed)|\| Model \| Result \| Size \|)",
+    ".md": rb"\A(### \S+ (Done|Under|Skipped|Gate|Nothing|Bad|Failed)|\| Model \| Result \| Size)",
     ".toml": rb"\n\[choices[].]",
 }
 _MODEL_SIGNATURE = rb"quantize\.version"

@@ -1,6 +1,5 @@
 """Progress as bars or as plain lines, shown only where the command line turned it on."""
 
-import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextvars import ContextVar
@@ -62,13 +61,3 @@ def track(items: Iterable[T], label: str, total: int | None = None) -> Iterable[
         return tqdm(items, desc=label, total=total, leave=False, dynamic_ncols=True)
     lines = show_lines.get()
     return lines.follow(items, label, total) if lines else items
-
-
-@contextlib.contextmanager
-def counter(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    """A bar that the caller moves on."""
-    hidden = not show_bars.get()
-    with tqdm(
-        desc=label, total=total, unit=unit, leave=False, dynamic_ncols=True, disable=hidden
-    ) as bar:
-        yield bar.update

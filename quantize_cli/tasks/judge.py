@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from quantize_cli.data.sample import Metric
+import numpy as np
+
+from quantize_cli.data.sample import Metric, Split
+from quantize_cli.drivers.answers import kept
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.affine import decibels
-from quantize_cli.numerics.tensors import Feed
+from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Agreement, Exhibit, OutputQuality, TaskScore
 from quantize_cli.support.lazy import Lazy
-from quantize_cli.tasks.intervals import interval
-from quantize_cli.tasks.signal import Signal
+from quantize_cli.tasks.signal import Louder, Signal
 from quantize_cli.tasks.task import Tally, Task, TaskSetup, row_of_batch, total_of
+from quantize_cli.verdict.intervals import Estimate, by_group, estimate
 
 _EXHIBITS = 4  # More make the report longer, and show the same faults.
+
+
+_FOLDS = 16  # For the interval of a score. Each costs one scoring of all the samples.
 
 
 class Standing(NamedTuple):
@@ -26,8 +32,10 @@ class Standing(NamedTuple):
 
     closeness_db: float
     """The smooth figure by which it ranks models. Higher is closer to the reference."""
-    percent: float | None = None
-    """The task's expected agreement."""
+    expected: Mapping[str, Estimate] = {}
+    """On further samples, by the name of the gate on each figure."""
+    optimism_db: float = 0.0
+    """How much closer it is on all these samples than on those that no weight was fitted to."""
 
 
 @dataclass(frozen=True)
@@ -41,35 +49,56 @@ class Judge:
     """Whether a search must reach an SQNR even though there is a task."""
 
     @cached_property
-    def signal(self) -> Signal:
-        return Signal(self.reference, self.samples, self.setup)
-
-    def qualities(self, answers: Iterable[Feed]) -> tuple[OutputQuality, ...]:
-        """For each output. The answers may be to the first few samples only."""
-        return self.signal.qualities(answers)
+    def groups(self) -> Sequence[Hashable]:
+        return self.samples.groups if isinstance(self.samples, Split) else range(len(self.samples))
 
     @cached_property
+    def signal(self) -> Signal:
+        return Signal(self.reference, self.samples, self.setup, self.groups)
+
+    @cached_property
+    def units(self) -> float:
+        return total_of(self._tallies(self.reference)).units if self.task else 0
+
+    @property
     def task_steers(self) -> bool:
         """Not where the float model's answers hold nothing to agree on, such as no box."""
-        return self.task is not None and total_of(self._tallies(self.reference)).units > 0
+        return self.units > 0
 
     @property
     def sqnr_steers(self) -> bool:
         return self.holds_sqnr or not self.task_steers
 
-    def standing(self, answers: Iterable[Feed]) -> Standing:
-        if self.task is None or not self.task_steers:
-            return Standing(self.signal.closeness_db(answers, wary=self.holds_sqnr))
-        answers = list(answers) if self.holds_sqnr else answers
-        tallies = self._tallies(answers)
-        total = total_of(tallies)
-        percent = 100 * self.task.expected(tallies) if total.units else 100.0
-        if self.holds_sqnr:
-            return Standing(self.signal.closeness_db(answers, wary=True), percent)
-        return Standing(decibels(total.weight, total.loss), percent)
+    def standing(self, answers: Iterable[Feed], louder: Sequence[Louder] = ()) -> Standing:
+        """The answers may be to the first few samples only."""
+        noises, expected = list[float](), {}
+        answers = self._noting(answers, noises)
+        answers = kept(answers) if self.holds_sqnr else answers
+        if self.task is not None and self.task_steers:
+            total = total_of(tallies := self._tallies(answers))
+            closeness_db = decibels(total.weight, total.loss)
+            if total.units:
+                expected["min-agreement"] = self._agreement(tallies, self.task.forecast(total))
+        if self.sqnr_steers:
+            outputs = self.signal.qualities(answers, louder, proves=False)
+            expected["min-sqnr"] = worst_sqnr(outputs, len(set(self.groups)))
+            closeness_db = expected["min-sqnr"].value
+        fresh = len(self.samples) - getattr(self.samples, "fitted", 0)
+        return Standing(closeness_db, expected, _optimism_db(noises[:fresh], noises[fresh:]))
 
-    def closeness_db(self, answers: Iterable[Feed]) -> float:
-        return self.standing(answers).closeness_db
+    def _noting(self, answers: Iterable[Feed], noises: list[float]) -> Iterator[Feed]:
+        """The same answers. `noises` gets the error of each one's first float output, in dB."""
+        for exact, found in zip(self.reference, answers, strict=False):
+            alike = (
+                x for x, y in exact.items() if y.dtype.kind == "f" and y.shape == found[x].shape
+            )
+            for name in list(alike)[:1] or [""]:
+                with np.errstate(all="ignore"):
+                    error = (found[name] - exact[name]).ravel() if name else np.zeros(0)
+                    noises.append(
+                        float(10 * np.log10(np.dot(error, error) / np.float64(error.size)))
+                    )
+            yield found
 
     def verdict(
         self, answers: Sequence[Feed], places: Sequence[str], floor: float | None
@@ -79,22 +108,29 @@ class Judge:
             return None, ()
         tallies = self._tallies(answers)
         total, floor = total_of(tallies), task.floor if floor is None else floor
-        share, ends, figures = math.nan, (math.nan, math.nan), {}
+        found, figures = Estimate(math.nan, math.nan, math.nan), {}
         if total.units:
-            share, ends, figures = task.share(total), interval(task, tallies), task.figures(total)
-        percent, low, high = (100 * float(x) for x in (share, *ends))
-        agreement = Agreement(
-            task.name,
-            task.measure,
-            percent,
-            low,
-            high,
-            round(total.units),
-            task.unit,
-            floor,
-            figures,
-        )
+            found, figures = self._agreement(tallies, task.share, True), task.figures(total)
+        counted = round(total.units), task.unit, floor, figures
+        agreement = Agreement(task.name, task.measure, found.value, found.low, found.high, *counted)
         return agreement, tuple(self._exhibits(task, tallies, answers, places))
+
+    def _agreement(
+        self, tallies: Sequence[Tally], share: Callable[[Tally], float], proves: bool = False
+    ) -> Estimate:
+        """In percent. The errors within one sample go together, as do those within one group."""
+        groups = [self.groups[index] for index, n in self._row_counts.items() for _ in range(n)]
+        rows = by_group(np.array([[*x[:4], *x.extra.ravel()] for x in tallies]), groups)
+
+        def percents(sums: Array) -> Array:
+            drawn = (Tally._make([*x[:4], x[4:].reshape(tallies[0].extra.shape)]) for x in sums)
+            return np.array([100 * share(x) if x.units else np.nan for x in drawn])
+
+        miss = np.eye(1, rows.shape[1])[0] * len(self.samples) / len(rows)
+        value, low, high, count = estimate(
+            rows, percents, proves, miss if self.task and self.task.counted else None
+        )
+        return Estimate(value, max(low, 0), min(high, 100), count)
 
     def _exhibits(
         self,
@@ -155,13 +191,27 @@ class Judge:
         given = self.given_metric
         return given.review(self.reference) if given and given.review else given
 
-    def score(self, answers: Sequence[Feed]) -> TaskScore | None:
+    def score(self, answers: Sequence[Feed], with_interval: bool = False) -> TaskScore | None:
         if (metric := self.metric) is None:
             return None
         scores = self._float_score, metric.score(answers)
-        return TaskScore(
+        found = TaskScore(
             metric.name, *scores, len(answers), metric.higher_is_better, metric.error_rate
         )
+        if not with_interval:
+            return found
+        # Any score will do for this: each fold's part in the drop, with all other answers exact.
+        places = {group: place % _FOLDS for place, group in enumerate(dict.fromkeys(self.groups))}
+        folds, rows = [places[group] for group in self.groups], []
+        for fold in set(folds):
+            sides = [answers if own == fold else self.reference for own in folds]
+            mixed = replace(found, quantized_score=metric.score(_one_from_each(sides)))
+            rows.append((-mixed.drop_percent * len(folds), folds.count(fold)))
+        # A score that some fold leaves as it was is a count, which one more sample could lower.
+        miss = np.array([-100, 1]) * len(folds) / len(places) if not np.all(rows) else None
+        gain = estimate(np.array(rows), lambda sums: sums[:, 0] / sums[:, 1], True, miss)
+        low, high = (found.drop_percent + gain.value - end for end in (gain.high, gain.low))
+        return replace(found, low=low, high=high)
 
     @cached_property
     def _float_score(self) -> float:
@@ -169,5 +219,24 @@ class Judge:
         return self.metric.score(self.reference)
 
 
-MakeJudge: TypeAlias = Callable[[Sequence[Feed], Sequence[Feed], Metric | None], Judge]
-"""From the float model's answers, their samples and a metric on those."""
+def worst_sqnr(outputs: Sequence[OutputQuality], count: int) -> Estimate:
+    """An output with no evidence counts with its figure over all values."""
+    found = [
+        [x.pooled_sqnr_db] * 3 if math.isnan(x.sqnr_db) else [x.sqnr_db, x.low_db, x.high_db]
+        for x in outputs
+    ]
+    value, low, high = map(min, zip(*found, strict=True))
+    return Estimate(value, low, high, count)
+
+
+def _optimism_db(*noises: Sequence[float]) -> float:
+    """How much less noise the fitted samples have than the fresh ones, beyond chance."""
+    fresh, fitted = (np.array([x for x in side if math.isfinite(x)]) for side in noises)
+    if min(len(fresh), len(fitted)) < 2:
+        return 0.0
+    chance = math.sqrt(np.var([*fresh, *fitted]) * (1 / len(fresh) + 1 / len(fitted)))
+    return max(float(fresh.mean() - fitted.mean()) - chance, 0)
+
+
+def _one_from_each(sides: Sequence[Sequence[Feed]]) -> Sequence[Feed]:
+    return Lazy(len(sides), lambda index: sides[index][index])

@@ -75,12 +75,8 @@ class Task(ABC, Generic[Item]):
     measure: ClassVar[str]
     unit: ClassVar[str]
     """What the verdict rests on, in the plural."""
-    floor: ClassVar[float]
+    floor: float
     """The agreement in percent that keeps about 99% of the labelled score."""
-    counts_by_chance: ClassVar[bool] = False
-    """Whether so few events decide the agreement that a search must not trust a single count."""
-    search_share: ClassVar[float] = 0.7
-    """Of the allowed disagreement, what a search may use: other samples come out a little worse."""
     ample_db: ClassVar[float] = math.inf
     """A closeness at which a search stops short of the default floor, as the rest is chance."""
     enough: ClassVar[int] = 30
@@ -137,9 +133,9 @@ class Task(ABC, Generic[Item]):
         """The agreement, from 0 to 1, of a tally whose count is not 0."""
         return max(total.agreed / total.units, 0)
 
-    def expected(self, tallies: Sequence[Tally]) -> float:
-        """The agreement on further samples, which the search holds to the floor."""
-        return self.share(total_of(tallies))
+    def forecast(self, total: Tally) -> Callable[[Tally], float]:
+        """The best way to tell, from tallies like these, the agreement on further samples."""
+        return self.share
 
     def figures(self, total: Tally) -> dict[str, float]:
         """Other measures of the agreement."""

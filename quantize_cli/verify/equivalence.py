@@ -25,7 +25,7 @@ _STABLE_DB = 30.0  # A model that differs from itself by more leaves no room to 
 
 
 @dataclass(frozen=True)
-class Witness:
+class Reference:
     driver: Driver
     sample: Feed
     answer: Feed
@@ -62,7 +62,7 @@ class Witness:
         return min(quality.pooled_sqnr_db for quality in qualities)
 
 
-def witness_of(model: ir.Model, sample: Feed, driver: Driver) -> Witness:
+def reference_for(model: ir.Model, sample: Feed, driver: Driver) -> Reference:
     """Raises InputError if the user's model does not load, or fails on the sample."""
     try:
         run = driver.load(with_fixed_draws(model), reference_arithmetic(model))
@@ -76,4 +76,4 @@ def witness_of(model: ir.Model, sample: Feed, driver: Driver) -> Witness:
         raise unusable_sample(error) from error
     weights = (value for graph in model.graphs() for value in graph.initializers.values())
     halved = any(value.dtype == ir.DataType.FLOAT16 for value in weights)
-    return Witness(driver, sample, answer, _SAME_IN_FLOAT16_DB if halved else _SAME_DB)
+    return Reference(driver, sample, answer, _SAME_IN_FLOAT16_DB if halved else _SAME_DB)

@@ -1,156 +1,149 @@
 """The limits that a user sets on a result. One that cannot be measured is an error, not a pass."""
 
-import dataclasses
-from functools import partial
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
-from quantize_cli.errors import InputError
 from quantize_cli.recipe.options import Gates
-from quantize_cli.recipe.resolve import Recipe
-from quantize_cli.recipe.task_names import TASK_NAMES
 from quantize_cli.result import Gate, Result
-from quantize_cli.verify.check import Check
-from quantize_cli.verify.stand_in import is_target
+from quantize_cli.tasks.judge import worst_sqnr
+from quantize_cli.verdict.intervals import Estimate
+from quantize_cli.verdict.requirement import Requirement
 
-_ON_ACCURACY = ("min-sqnr", "min-agreement", "max-drop")
-_NO_REAL_DATA = (
-    "--min-sqnr cannot be checked: accuracy on made-up inputs says nothing about real ones. "
-    "Give real samples with --data, or drop the gate."
-)
-_NO_TASK_SCORE = (
-    "--max-drop cannot be checked without a task score. "
-    "Give --eval-data with --labels or --metric, or gate on --min-sqnr instead."
-)
-_NO_SPEED = (
-    "--min-speedup cannot be checked: a speed measured here says nothing about --target {target}. "
-    "Run this where the model will run, or drop the gate."
-)
+ON_ACCURACY = ("min-sqnr", "min-agreement", "max-drop")
 
 
-def check_agreement(check: Check) -> None:
-    if check.gates.min_agreement is None or check.task is not None:
-        return
-    if check.samples.synthetic:
-        raise InputError(_NO_REAL_DATA.replace("--min-sqnr", "--min-agreement"))
-    flags = check.likely_flags() or f"--task with one of {', '.join(TASK_NAMES)}"
-    raise InputError(
-        f"{check.source.label}: --min-agreement needs a task, to read the model's answers. "
-        f"Give {flags}, or gate on --min-sqnr instead."
-    )
+class _Figure(NamedTuple):
+    found: Estimate
+    subject: str
+    """The start of a sentence that the figure completes."""
+    unit: str
+    digits: int = 2
+    void: str | None = None
+    """Why the figure is no evidence."""
 
-
-def check_measurable(check: Check, recipe: Recipe) -> None:
-    """Refuse, before any work, a gate or a search that will have no figure."""
-    gates, target = recipe.gates, recipe.format.target
-    samples, machine = check.samples, check.driver.machine
-    check_agreement(check)
-    if gates.min_sqnr is not None and samples.synthetic:
-        raise InputError(_NO_REAL_DATA)
-    if gates.max_drop is not None and samples.metric is None:
-        raise InputError(_NO_TASK_SCORE)
-    if gates.min_speedup is not None and not is_target(target, machine):
-        raise InputError(_NO_SPEED.format(target=target.name))
-    if recipe.strategy.tune and not is_target(target, machine):
-        raise InputError(
-            f"--tune times the model here, which says nothing about --target {target.name}. "
-            "Run it on that kind of machine, or leave it out."
-        )
+    def shown(self, number: float) -> str:
+        return f"{number:,.{self.digits}f}{self.unit}"
 
 
 def apply_gates(result: Result, limits: Gates, unproven: str | None = None) -> Result:
-    """The result with its gates. After a miss its status is "gate_missed" and it has no output.
+    """Unless every gate is met, the status is "gate_missed" and there is no output.
 
-    `unproven` says why its accuracy, though measured, is no evidence.
+    `unproven` says why the accuracy, though measured, is no evidence.
     """
-    if result.status != "ok":
-        return result
-    checks = (
-        (limits.min_sqnr, _sqnr_gate),
-        (limits.min_agreement, _agreement_gate),
-        (limits.max_drop, _drop_gate),
-        (limits.min_speedup, _speed_gate),
-        (limits.max_size, _size_gate),
-        (0 if limits.strict else None, _strict_gate),
-    )
-    gates = tuple(check(result, limit) for limit, check in checks if limit is not None)
-    if unproven:
-        void = partial(dataclasses.replace, passed=False, message=f"{unproven}: no evidence")
-        gates = tuple(void(gate) if gate.name in _ON_ACCURACY else gate for gate in gates)
+    if result.data is not None and not result.data.held_out:
+        unproven = unproven or "no sample was held out of calibration, which takes 4 distinct ones"
+    gates = tuple(judged(result, x, unproven) for x in requirements_of(limits))
     if all(gate.passed for gate in gates):
-        return dataclasses.replace(result, gates=gates)
-    return dataclasses.replace(result, gates=gates, status="gate_missed", output=None)
+        return replace(result, gates=gates)
+    return replace(result, gates=gates, status="gate_missed", output=None)
 
 
-def _sqnr_gate(result: Result, limit: float) -> Gate:
-    if not result.outputs or (result.data is not None and result.data.synthetic):
-        raise InputError(_NO_REAL_DATA)
+def excess_of(result: Result) -> float:
+    """How many times too much harm a check found, where less of it would meet the limits."""
+    floor = [x for x in [result.floor] if x and x.outcome == "missed"]
+    shares = [0.0]
+    for gate in (x for x in (*result.gates, *floor) if x.name in ON_ACCURACY):
+        wanted = Requirement(gate.name, gate.limit)
+        worst = max(map(wanted.fault, (gate.low, gate.high)))
+        # A count on too few samples stays undecided, however exact the model.
+        if math.isfinite(worst) and (gate.name == "min-sqnr" or not wanted.allows(gate.measured)):
+            shares.append(worst / max(wanted.fault(gate.limit), 1e-30))
+    return max(shares) ** 2
+
+
+def requirements_of(limits: Gates) -> Iterator[Requirement]:
+    given = vars(limits) | {"strict": 0 if limits.strict else None}
+    return (Requirement(name.replace("_", "-"), x) for name, x in given.items() if x is not None)
+
+
+def judged(result: Result, wanted: Requirement, unproven: str | None = None) -> Gate:
+    figure = _FIGURES[wanted.name](result)
+    found, void, is_sampled = figure.found, figure.void, wanted.name in ON_ACCURACY
+    if is_sampled and result.data is not None:
+        found = found._replace(samples=result.data.check_samples).after(result.data.looks - 1)
+        void = void or unproven
+    outcome, needed = wanted.outcome(found), None
+    message = f"{figure.subject} {figure.shown(found.value)}"
+    if found.low < found.high and math.isfinite(found.high - found.low):
+        message += f" ({figure.shown(found.low)} to {figure.shown(found.high)})"
+    limit = f"the limit of {wanted.limit:,.10g}{figure.unit}"
+    if void and (outcome != "missed" or not is_sampled or math.isnan(found.value)):
+        outcome, message = "undecided", f"{void}: no evidence"
+    elif outcome == "undecided":
+        needed = wanted.needed(found) if is_sampled else None
+        more = (
+            f"About {needed:,} checked samples would decide"
+            if needed
+            else "It lies too near the limit to tell"
+        )
+        more = (
+            f"{more}, and there are {found.samples:,}"
+            if is_sampled
+            else "Time it on an idle machine"
+        )
+        message += f", which may lie on either side of {limit}. {more}"
+    else:
+        side = "over" if found.value > wanted.limit else "under"
+        message += f", {'at' if math.isclose(found.value, wanted.limit) else side} {limit}"
+    sure = max(found.low, found.high, key=wanted.fault)
+    if outcome != "met" and not void and math.isfinite(sure) and wanted.name != "strict":
+        step = 10.0**-figure.digits
+        nearest = (math.floor if wanted.name.startswith("min") else math.ceil)(sure / step) * step
+        message += f". The nearest limit that it meets is {figure.shown(nearest)}"
+    ends = outcome, found.low, found.high, needed
+    return Gate(wanted.name, wanted.limit, found.value, outcome == "met", message, *ends)
+
+
+def _sqnr(result: Result) -> _Figure:
     worst = min(result.outputs, key=lambda output: output.rank)
-    if empty := next((output for output in result.outputs if output.no_evidence), None):
-        message = f"output '{empty.name}' is {empty.no_evidence} on every sample: no evidence"
-        return Gate("min-sqnr", limit, empty.sqnr_db, False, message)
-    passed = all(output.sqnr_db >= limit for output in result.outputs)
-    message = (
-        f"output '{worst.name}' has {worst.sqnr_db:.1f} dB, {abs(worst.sqnr_db - limit):.3g} dB "
-        f"{'above' if passed else 'below'} the limit of {limit:g} dB"
+    empty = (
+        f"output '{x.name}' is {x.no_evidence} on every sample"
+        for x in result.outputs
+        if x.no_evidence
     )
-    return Gate("min-sqnr", limit, worst.sqnr_db, passed, message)
+    found = worst_sqnr(result.outputs, 0)._replace(value=worst.sqnr_db)
+    return _Figure(found, f"output '{worst.name}' has", " dB", 1, next(empty, None))
 
 
-def _agreement_gate(result: Result, limit: float) -> Gate:
-    found = result.agreement
-    assert found is not None, "a run with no task is refused before it starts"
-    if not found.count:
-        message = f"the float model gives no {found.unit} on any sample: no evidence"
-        return Gate("min-agreement", limit, found.percent, False, message)
-    passed = round(found.percent, 9) >= limit
-    message = (
-        f"{found.percent:.2f}% on {found.count:,} {found.unit}, {abs(found.percent - limit):.2f} "
-        f"points {'above' if passed else 'below'} the limit of {limit:g}%"
+def _agreement(result: Result) -> _Figure:
+    x = result.agreement
+    assert x is not None, "a run with no task is refused before it starts"
+    void = None if x.count else f"the float model gives no {x.unit} on any sample"
+    subject = f"the agreement on {x.count:,} {x.unit} is"
+    return _Figure(Estimate(x.percent, x.low, x.high), subject, "%", void=void)
+
+
+def _drop(result: Result) -> _Figure:
+    x = result.task
+    assert x is not None, "a run with no score is refused before it starts"
+    subject = f"{x.name} went from {x.float_score:.4g} to {x.quantized_score:.4g}, a drop of"
+    return _Figure(Estimate(x.drop_percent, x.low, x.high), subject, "%")
+
+
+def _speedup(result: Result) -> _Figure:
+    x = result.speed
+    assert x is not None, "a run with no timing is refused before it starts"
+    void = (
+        "the machine was too busy to time more than --threads 1"
+        if x.threads < x.threads_asked
+        else None
     )
-    return Gate("min-agreement", limit, found.percent, passed, message)
+    return _Figure(Estimate(x.speedup, x.low, x.high), "the speed-up is", "x", void=void)
 
 
-def _drop_gate(result: Result, limit: float) -> Gate:
-    task = result.task
-    if task is None:
-        raise InputError(_NO_TASK_SCORE)
-    # 99 right of 100 is a drop of exactly 1%, though in binary it comes out a hair over.
-    drop = round(task.drop_percent, 9)
-    passed = drop <= limit
-    message = (
-        f"{task.name} went from {task.float_score:.4g} to {task.quantized_score:.4g}, a drop of "
-        f"{drop:.2f}%, {abs(drop - limit):.2f} points {'under' if passed else 'over'} "
-        f"the limit of {limit:g}%"
-    )
-    return Gate("max-drop", limit, drop, passed, message)
+def _exactly(subject: str, figure: float, unit: str) -> _Figure:
+    return _Figure(Estimate(figure, figure, figure), subject, unit, 0)
 
 
-def _speed_gate(result: Result, limit: float) -> Gate:
-    speed = result.speed
-    if speed is None:
-        raise InputError(_NO_SPEED.format(target=result.target))
-    passed = speed.speedup >= limit
-    message = (
-        f"the speed-up is {speed.speedup:.2f}x (95% interval {speed.low:.2f}x to "
-        f"{speed.high:.2f}x), {abs(speed.speedup - limit):.2f}x "
-        f"{'above' if passed else 'below'} the limit of {limit:g}x"
-    )
-    if speed.low < limit <= speed.high:
-        message += ", which is within the timing noise"
-    return Gate("min-speedup", limit, speed.speedup, passed, message)
-
-
-def _size_gate(result: Result, limit: float) -> Gate:
-    assert result.size is not None, "every finished run has a size"
-    size = result.size.quantized_bytes
-    passed = size <= limit
-    message = (
-        f"the model takes {size:,} bytes, {abs(size - limit):,.0f} "
-        f"{'under' if passed else 'over'} the limit of {limit:,.0f}"
-    )
-    return Gate("max-size", limit, size, passed, message)
-
-
-def _strict_gate(result: Result, limit: float) -> Gate:
-    count = len(result.warnings)
-    message = "there is 1 warning" if count == 1 else f"there are {count or 'no'} warnings"
-    return Gate("strict", limit, count, count <= limit, message)
+_FIGURES: Mapping[str, Callable[[Result], _Figure]] = {
+    "min-sqnr": _sqnr,
+    "min-agreement": _agreement,
+    "max-drop": _drop,
+    "min-speedup": _speedup,
+    "max-size": lambda x: _exactly(
+        "the model takes", x.size.quantized_bytes if x.size else math.nan, " bytes"
+    ),
+    "strict": lambda x: _exactly("the number of warnings is", len(x.warnings), ""),
+}

@@ -1,14 +1,15 @@
 """Inputs that the samples never exercise, such as the state of a stream that is always fresh."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.decoder import is_cache
 from quantize_cli.drivers.state import is_named_as_state
-from quantize_cli.numerics.tensors import Array, TensorSpec
+from quantize_cli.graph.edit import spec_of
+from quantize_cli.numerics.tensors import Array
 from quantize_cli.support.lazy import chain
 
 
@@ -20,7 +21,8 @@ class Doubt(NamedTuple):
     """The same in a few words, if it leaves no evidence for a gate on accuracy."""
 
 
-def idle_input_doubts(samples: Samples, outputs: Sequence[TensorSpec]) -> list[Doubt]:
+def idle_input_doubts(samples: Samples, model: ir.Model) -> list[Doubt]:
+    outputs = list(map(spec_of, model.graph.outputs))
     every = chain([samples.calibration, samples.check] if samples.held_out else [samples.check])
     first, returned = every[0], {spec.shape[1:] for spec in outputs if spec.shape}
     carried = {

@@ -111,8 +111,8 @@ class _Pair:
         if (batch := variations.batched(first, second, self.specs)) is None:
             return
         self._require(what, batch, [first, second])
-        twins = variations.batched(first, first, self.specs) or batch
-        if self._depends_on_mate(batch, twins):
+        doubled = variations.batched(first, first, self.specs) or batch
+        if self._depends_on_mate(batch, doubled):
             raise _fault(f"in {what}, its answer to one sample depends on the other samples")
         is_decoder = "position_ids" in batch and self.pads_left
         if masked := variations.padded(batch, on_the_left=is_decoder):
@@ -176,12 +176,12 @@ class _Pair:
                 return db
         return None
 
-    def _depends_on_mate(self, batch: Feed, twins: Feed) -> bool:
+    def _depends_on_mate(self, batch: Feed, doubled: Feed) -> bool:
         with contextlib.suppress(RunError):
-            before, after = (as_arrays(self.result(feed)) for feed in (batch, twins))
+            before, after = (as_arrays(self.result(feed)) for feed in (batch, doubled))
             answers = (name for name in before if not name.startswith("present"))
             moved = [name for name in answers if not _keeps_first_half(before[name], after[name])]
-            exact = [as_arrays(self.source(feed)) for feed in (batch, twins) if moved]
+            exact = [as_arrays(self.source(feed)) for feed in (batch, doubled) if moved]
             return any(_keeps_first_half(exact[0][n], exact[1][n], strictly=True) for n in moved)
         return False
 

@@ -1,21 +1,28 @@
 """Which of smaller, faster and right a result did not achieve, and a warning for each."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from quantize_cli.audit.coverage import Coverage
+import onnx_ir as ir
+
+from quantize_cli.audit.coverage import Coverage, coverage_of
 from quantize_cli.plan.operators import WEIGHTED
 from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.targets import Format
 from quantize_cli.recipe.options import Gates
-from quantize_cli.recipe.resolve import Recipe
-from quantize_cli.result import Agreement, LayerReport, Result
+from quantize_cli.recipe.resolve import Recipe, idle_options
+from quantize_cli.result import LayerReport, Result
 from quantize_cli.tasks.task import Task
+from quantize_cli.verdict.requirement import Requirement
+from quantize_cli.verify.check import Check
+from quantize_cli.verify.gates import apply_gates, judged
+from quantize_cli.verify.idle_inputs import Doubt, idle_input_doubts
 
-_SMALLER, _FASTER = 1.2, 1.05
+SMALLER, _FASTER = 1.2, 1.05
 """Less is not worth a new file, and for speed it is also within the noise between machines."""
 _ENOUGH_QUANTIZED = 0.8  # With fewer of its weights in 8 bits, a model is under 2.5x smaller.
 _INNER = re.compile("present|past|cache|attention|hidden", re.IGNORECASE)
@@ -23,35 +30,74 @@ _INNER = re.compile("present|past|cache|attention|hidden", re.IGNORECASE)
 _BLOCKED_LAYOUT = "com.microsoft.nchwc"
 
 
-def with_shortfalls(
-    result: Result,
-    coverage: Coverage,
-    doubts: Sequence[str],
-    recipe: Recipe,
-    task: Task[Any] | None = None,
-) -> Result:
-    """`doubts` are warnings that the figures may not hold in use."""
-    result = replace(result, quantized_share=coverage.share)
-    if recipe.format.simulated_bits is not None:  # Such a file is for study, and promises nothing.
-        return replace(result, warnings=(*result.warnings, *doubts))
-    accuracy: Iterable[str] = _accuracy(result, recipe.gates)
-    if task is not None and result.agreement is not None:
-        result = replace(result, notes=(*_undecided(result.agreement, task), *result.notes))
-        accuracy = _by_task(result, task, recipe.gates)
-    promises = {
-        "smaller": list(_size(result)),
-        "faster": list(_speed(result, recipe)),
-        "right": [*accuracy, *doubts],
-    }
-    others = [*_float_weights(coverage), *_float_kernels(result.layers, recipe.format)]
-    warnings = (*result.warnings, *itertools.chain(*promises.values()), *others)
-    return replace(result, warnings=warnings, unmet=tuple(filter(promises.get, promises)))
+def with_verdict(result: Result, model: ir.Model, doubts: Sequence[Doubt], check: Check) -> Result:
+    recipe, coverage = check.recipe, coverage_of(model, check.source.model)
+    doubts = (*doubts, *idle_input_doubts(check.samples, check.source.model))
+    promises = {"right": [doubt.warning for doubt in doubts]}
+    others: Iterable[str] = ()
+    if recipe.format.simulated_bits is None:  # Such a file is for study, and promises nothing.
+        result = _with_floor(result, recipe)
+        accuracy = (
+            _by_task(result, check.task, recipe.gates)
+            if check.task
+            else _accuracy(result, recipe.gates)
+        )
+        promises = {
+            "smaller": list(_size(result)),
+            "faster": list(_speed(result, recipe)),
+            "right": [*accuracy, *promises["right"]],
+        }
+        others = [*_float_weights(coverage), *_float_kernels(result.layers, recipe.format)]
+        result = replace(result, unmet=tuple(filter(promises.get, promises)))
+    warnings = (
+        *idle_options(recipe),
+        *result.warnings,
+        *itertools.chain(*promises.values()),
+        *others,
+    )
+    result = replace(result, warnings=warnings, quantized_share=coverage.share)
+    unproven = next(filter(None, (doubt.against_gates for doubt in doubts)), None)
+    return apply_gates(result, recipe.gates, unproven)
+
+
+def _with_floor(result: Result, recipe: Recipe) -> Result:
+    """What pruning loses was asked for, and a task score shows whether it matters."""
+    if not result.outputs or (result.pruning and result.task):
+        return result
+    found, fmt = result.agreement, recipe.format
+    wanted = Requirement(
+        *(("min-agreement", found.floor) if found else ("min-sqnr", recipe.gates.floor_db))
+    )
+    floor, notes = judged(result, wanted), result.notes
+    if math.isnan(floor.measured) or wanted.allows(floor.measured):
+        if floor.needed:
+            notes = (
+                f"The floor seems held, but about {floor.needed:,} checked samples would tell.",
+                *notes,
+            )
+        return replace(result, floor=floor, notes=notes)
+    steps = (
+        (result.output, None),  # Another tool's file.
+        (result.pruning, "keep more tokens"),
+        (not recipe.effort.searches, "leave out --effort fast"),
+        (
+            fmt.precision.weight_bits < 8,
+            f"use 8-bit weights, or raise more layers with --{wanted.name} {wanted.limit:g}",
+        ),
+        (floor.outcome == "undecided", f"give more samples, and --{wanted.name} {wanted.limit:g}"),
+        ("float16" not in fmt.target.formats, "try --effort max"),
+        (
+            True,
+            "use --weights float16" if fmt.precision.weight_bits < 16 else "keep the float model",
+        ),
+    )
+    return replace(result, floor=floor, next_step=next(step for applies, step in steps if applies))
 
 
 def _size(result: Result) -> Iterator[str]:
     if result.size is not None and round(result.size.ratio, 2) < 1:
         yield f"The result is {1 / result.size.ratio:.2f}x larger than the float model."
-    elif result.size is not None and result.size.ratio < _SMALLER:
+    elif result.size is not None and result.size.ratio < SMALLER:
         yield f"The result is hardly smaller than the float model: {result.size.ratio:.2f}x."
 
 
@@ -118,7 +164,7 @@ def _by_task(result: Result, task: Task[Any], gates: Gates) -> Iterator[str]:
             f"The float model gives no {found.unit} on any sample, so there is no evidence that "
             "the result is right. Check the preprocessing, and give samples on which it responds."
         )
-    elif round(found.percent, 9) < found.floor and not (result.pruning and result.task):
+    elif result.floor and not Requirement("min-agreement", found.floor).allows(found.percent):
         doubt = f" More samples may put it as high as {found.high:.1f}%." * (
             found.high > found.floor
         )
@@ -137,14 +183,6 @@ def _by_task(result: Result, task: Task[Any], gates: Gates) -> Iterator[str]:
         yield (
             f"Output '{low.name}', which --task {task.name} does not read, has {low.sqnr_db:.1f} "
             "dB. Hold it with --min-sqnr, or leave it out with --outputs."
-        )
-
-
-def _undecided(found: Agreement, task: Task[Any]) -> Iterator[str]:
-    if found.count >= task.enough and found.low < found.floor <= found.percent:
-        yield (
-            f"These are too few samples to be sure of {found.floor:g}%: the agreement may be as "
-            f"low as {found.low:.1f}%. --eval-data takes more."
         )
 
 

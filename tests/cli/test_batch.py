@@ -70,7 +70,7 @@ def damage():
     ("change", "args", "status"),
     [
         (None, ["--threads=1", "--batch-size=2"], "skipped"),
-        (None, ["--max-size=1MB"], "skipped"),
+        (None, ["--max-size=1MB"], "ok"),
         (None, ["--max-size=1KB"], "gate_missed"),
         (None, ["--method=minmax"], "ok"),
         (retrain, [], "ok"),

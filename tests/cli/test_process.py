@@ -87,7 +87,7 @@ def test_concurrent_runs_give_the_same_bytes_whatever_the_output_options(start_q
         start_quantize(*common, "--json", env={"PYTHONHASHSEED": "2"}),
         start_quantize(
             *("model.onnx", "--data", "samples.npy", "-o", "other.onnx", "--report", "r.html"),
-            *("--threads", "1", "--max-size", "1GB", "-q"),
+            *("--threads", "1", "-q"),
             env={"PYTHONHASHSEED": "3"},
         ),
     ]

@@ -34,7 +34,7 @@ def test_the_printed_figure_is_that_of_a_run_on_the_models_own_state():
 
 def test_the_search_holds_the_floor_over_whole_sequences():
     case, others = (
-        (recurrent(memory=0.998), noise(8, "x", 400, 1, 24)),
+        (recurrent(memory=0.9998), noise(8, "x", 400, 1, 24)),
         noise(4, "x", 400, 1, 24, seed=1),
     )
     plain, held = run(case, effort="fast"), run(case)

@@ -15,6 +15,9 @@ PICTURE = (1, 3, 12, 12)
 
 @pytest.fixture
 def processor(monkeypatch):
+    # The table would keep networks as small as these in float.
+    monkeypatch.setattr("quantize_cli.stages.search.fastest", lambda start, _: start)
+
     def become(kind):
         monkeypatch.setattr("quantize_cli.verify.stand_in.processor_kind", lambda: kind)
 

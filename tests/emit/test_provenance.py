@@ -8,7 +8,7 @@ import pytest
 from quantize_cli import __version__
 from quantize_cli.data.sample import Samples
 from quantize_cli.drivers.single_call import SingleCall
-from quantize_cli.pipeline import Job
+from quantize_cli.job import Job
 from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.resolve import resolve
 from quantize_cli.runtime.session import Machine
@@ -36,12 +36,13 @@ def test_the_record_joins_the_users_metadata(project):
 
 
 def test_options_that_cannot_change_the_model_leave_no_trace(project):
-    assert record() == record(
-        threads=3, batch_size=8, stats=(Path("s"),), min_speedup=2, max_size=9
-    )
+    assert record() == record(threads=3, batch_size=8, stats=(Path("s"),), strict=True)
 
 
-@pytest.mark.parametrize("option", [{"min_sqnr": 0.0}, {"max_drop": 0.0}, {"seed": 1}])
+@pytest.mark.parametrize(
+    "option",
+    [{"min_sqnr": 0.0}, {"max_drop": 0.0}, {"seed": 1}, {"min_speedup": 2}, {"max_size": 9}],
+)
 def test_options_that_steer_the_search_are_recorded(project, option):
     assert record() != record(**option)
 

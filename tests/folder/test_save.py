@@ -135,7 +135,7 @@ def test_the_commands_take_folders(source, cli):
     )
     shown = json.loads(cli("inspect", "all/t5-1.1.int8", "--json").stdout)
     assert "encoder_model/input_ids" in json.dumps(shown)
-    assert "MatMulIntegerToFloat" in json.dumps(shown)
+    assert "MatMulNBits" in json.dumps(shown)
     split = folders.encoder_decoder(Path("split"), "with past")
     (same,) = json.loads(cli("compare", source, split, "--data", "texts.txt", "--json").stdout)[
         "results"

@@ -139,14 +139,14 @@ def test_error_feedback_lowers_the_output_error_within_the_grid(form, depth, pos
 def rounded_for(rows, **changes):
     matrix = np.random.default_rng(1).normal(size=(1, rows.shape[2], 64)).astype(np.float32)
     grid = fit_grid(matrix, SAFE)
-    settings = {"positions": 1, "by_row": False, "has_bias": True, "feedback": True}
+    settings = {"positions": 1, "by_row": False, "has_bias": True, "feedback": round_with_feedback}
     rounding = round_for_rows(matrix, grid, rows, quantize_input=np.asarray, **settings | changes)
     return rounding, dequantize(rounding.codes, grid) - matrix
 
 
 def test_bias_correction_removes_the_mean_error():
     rows = (5 + np.random.default_rng(0).normal(size=(1, 800, 32))).astype(np.float32)
-    rounding, slip = rounded_for(rows, feedback=False)
+    rounding, slip = rounded_for(rows, feedback=None)
     before = (rows @ slip).mean(axis=1)
     assert np.abs(before + rounding.bias_change).max() < 0.05 * np.abs(before).max()
 

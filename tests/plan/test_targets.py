@@ -31,7 +31,7 @@ def test_a_speed_measured_here_is_not_offered_for_another_runtime(target):
     result = run(residual_cnn(), target=target, effort="fast").result
     assert result.speed is None
     assert any("Speed was not measured" in note for note in result.notes)
-    with pytest.raises(InputError, match="--tune times the model here"):
+    with pytest.raises(InputError, match=r"--tune .* says nothing about --target"):
         run(residual_cnn(), target=target, tune=True)
 
 
@@ -130,7 +130,8 @@ def test_formats_without_static_ranges_need_no_data(options, kernel, least_db, w
     assert done.result.size.ratio > 3.3
 
 
-def test_int4_keeps_the_table_in_8_bits_and_spends_little_size_on_the_floor():
+def test_int4_keeps_the_table_in_8_bits_and_spends_little_size_on_the_floor(monkeypatch):
+    monkeypatch.setattr("quantize_cli.recipe.options.DEFAULT_FLOOR_DB", 30)
     layers = run(language_model(tied=False), weights="int4").result.layers
     dense = [layer for layer in layers if layer.op_type == "MatMul"]
     raised = sum(layer.parameters for layer in dense if layer.precision == "weights")

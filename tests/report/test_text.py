@@ -50,7 +50,10 @@ def test_warnings_change_the_verdict_but_are_left_to_stderr():
 
 
 def test_a_missed_gate_comes_before_everything_else():
-    gates = (Gate("max-size", 2, 1, True, "fits"), Gate("min-sqnr", 40, 30, False, "10 dB under"))
+    gates = (
+        Gate("max-size", 2, 1, True, "fits"),
+        Gate("min-sqnr", 40, 30, False, "10 dB under", "missed"),
+    )
     lines = text(result(status="gate_missed", output=None, gates=gates)).splitlines()
     assert lines[0].startswith("Gate missed: net.onnx (no model written)")
     assert lines[1:3] == ["  Missed      --min-sqnr: 10 dB under", "  Passed      --max-size: fits"]

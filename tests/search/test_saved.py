@@ -14,7 +14,9 @@ from tests.models.networks import language_model, one_fragile_layer, residual_cn
 
 
 def forbid_searching(monkeypatch):
-    monkeypatch.setattr("quantize_cli.pipeline.searched", lambda *_: pytest.fail("It searched."))
+    monkeypatch.setattr(
+        "quantize_cli.stages.search.allocated", lambda *_: pytest.fail("It searched.")
+    )
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_a_layer_that_is_gone_is_named():
         run((model, samples), choices=first.result.choices)
 
 
-@pytest.mark.parametrize("flags", [["--min-sqnr", "42"], ["--variants", "q8,q4,q4f16"]])
+@pytest.mark.parametrize("flags", [["--min-sqnr", "40"], ["--variants", "q8,q4,q4f16"]])
 def test_a_saved_file_replays_from_another_folder(flags, project, cli, monkeypatch):
     (project / "ci").mkdir()
     saving = "--save-config", "ci/saved.toml", "--output-dir", "first"
@@ -73,9 +75,10 @@ def test_a_saved_file_replays_from_another_folder(flags, project, cli, monkeypat
     assert before == after
 
 
-def test_the_stored_sample_still_makes_its_model(project, cli):
-    stored = Path(__file__).parents[1] / "formats/settings-with-choices.toml"
-    assert read_saved(read_config(stored)["choices"]).method == "auto"
+@pytest.mark.parametrize("version", ["", "-v2"])
+def test_the_stored_sample_still_makes_its_model(project, cli, version):
+    stored = Path(__file__).parents[1] / f"formats/settings-with-choices{version}.toml"
+    assert read_saved(read_config(stored)["choices"]).unclipped
     done = cli("model.onnx", "--config", stored, "--data", "samples.npy", "--json")
     layers = json.loads(done.stdout)["results"][0]["layers"]
     assert [layer["precision"] for layer in layers] == ["per-token", "weights"]
@@ -84,7 +87,7 @@ def test_the_stored_sample_still_makes_its_model(project, cli):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "have version 2"),
+        ({"version": 3}, "have version 3"),
         ({"roomy": "yes"}, "damaged"),
         ({"layers": {"fragile": "int3"}}, "must be one of"),
         ({"layers": {"fragile": "float8"}}, "which these options do not write"),

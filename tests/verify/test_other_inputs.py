@@ -6,7 +6,7 @@ import pytest
 import quantize_cli
 from quantize_cli import ToolError
 from quantize_cli.graph.edit import Builder, is_op
-from quantize_cli.search.candidates import Candidates
+from quantize_cli.search.quantizer import Quantizer
 from tests.harness import outputs_of, run
 from tests.models import folders
 from tests.models.networks import language_model, net
@@ -15,7 +15,7 @@ from tests.models.networks import language_model, net
 @pytest.fixture
 def sabotage(monkeypatch):
     def install(pick, change):
-        finished = Candidates.finished
+        finished = Quantizer.finished
 
         def broken(candidates, choices):
             candidate = finished(candidates, choices)
@@ -24,7 +24,7 @@ def sabotage(monkeypatch):
             build.after(node).intercept(node.outputs[0], lambda x: change(build, x))
             return candidate
 
-        monkeypatch.setattr(Candidates, "finished", broken)
+        monkeypatch.setattr(Quantizer, "finished", broken)
 
     return install
 

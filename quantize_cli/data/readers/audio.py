@@ -204,6 +204,7 @@ def _pieces(
             digest,
             clip.path,
             excerpt=excerpt,
+            origin=str(clip.path),
         )
 
     return Lazy(count, sample)

@@ -82,9 +82,8 @@ def _rows(
         own = [prompt + texts[part], *(texts[1:] if each == 1 else ())]
         # Both texts have the row's identity, so that no division of the samples parts them.
         identity = partial(hash_text, texts, encoder.length, *[prompts] * bool(shown))
-        return Sample(
-            where, lambda: encoder.encode(own, where), identity if each > 1 else None, path, cells
-        )
+        read, query = partial(encoder.encode, own, where), texts[0] if len(own) > 1 else None
+        return Sample(where, read, identity if each > 1 else None, path, cells, origin=query)
 
     return Lazy(each * len(passages), sample)
 
@@ -137,7 +136,9 @@ def _windows(
     def sample(index: int) -> Sample:
         where = f"{path}, from token {index * step}"
         ids = encoder.tokenizer.opening + tokens[index * step : (index + 1) * step].tolist()
-        return Sample(where, lambda: encoder.feed(ids, [0] * len(ids), where), file=path)
+        return Sample(
+            where, lambda: encoder.feed(ids, [0] * len(ids), where), file=path, origin=str(path)
+        )
 
     return Lazy(-(-len(tokens) // step), sample)
 

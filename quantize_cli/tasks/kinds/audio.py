@@ -32,7 +32,7 @@ class Audio(Task[Array]):
 
     measure = "energy shared with the float sound"
     unit = "clips"
-    floor = 99.8
+    floor = 99.85
     enough = 4
     counted = False
     small_items = False

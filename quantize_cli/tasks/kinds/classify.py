@@ -1,16 +1,15 @@
 """Classes for a sample, or for each of its tokens or frames."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 from quantize_cli.tasks import decisions, drawing
-from quantize_cli.tasks.intervals import wilson
 from quantize_cli.tasks.signal.views import FEATURES
-from quantize_cli.tasks.task import Tally, Task, TaskSetup, total_of
+from quantize_cli.tasks.task import Tally, Task, TaskSetup
 
 _LEAST = 1e-9  # Keeps the logarithm of a probability that was rounded to 0 finite.
 _SMALL_LEAD = 1.5  # In logits. A wider band holds more samples, and is less evenly filled.
@@ -22,7 +21,7 @@ class Classify(Task[Array]):
 
     measure = "same top class"
     unit = "decisions"
-    floor = 97.5
+    floor = 98.0
 
     def __init__(self, setup: TaskSetup, answer: Feed, feed: Feed) -> None:
         super().__init__(setup, answer, feed)
@@ -65,22 +64,14 @@ class Classify(Task[Array]):
         before, after = (
             np.diff(np.log(np.take_along_axis(x, best, 1).clip(_LEAST))) for x in (exact, found)
         )
-        return tally._replace(extra=np.array([before.min(), np.square(after - before).mean()]))
+        near_ties = np.count_nonzero(before < _SMALL_LEAD)
+        return tally._replace(extra=np.array([near_ties, np.abs(after - before).sum()]))
 
-    def expected(self, tallies: Sequence[Tally]) -> float:
-        """Too few samples change class to count, so this asks how many leads the noise would pass.
-
-        Small leads are taken to be evenly spread. A count that plainly disagrees is believed.
-        """
-        total = total_of(tallies)
-        noise, counted = math.sqrt(total.extra[1] / len(tallies)), self.share(total)
-        if total.units != len(tallies) or not noise > 0:
-            return counted
-        band = max(_SMALL_LEAD, 2 * noise)
-        density = sum(tally.extra[0] < band for tally in tallies) / total.units / band
-        likely = float(1 - density * noise / math.sqrt(2 * math.pi))
-        is_belied = noise > _SMALL_LEAD or likely > wilson(counted, total.units)[1]
-        return min(likely, counted) if is_belied else likely
+    def forecast(self, total: Tally) -> Callable[[Tally], float]:
+        """Too few samples change class to count. A count that plainly disagrees is believed."""
+        changed, expected = total.units - total.agreed, total.units * (1 - _by_leads(total))
+        is_coarse = total.extra[1] > total.units * _SMALL_LEAD / 2
+        return self.share if is_coarse or changed - 2 * math.sqrt(changed) > expected else _by_leads
 
     def panel(self, item: Array, other: Array, feed: Feed) -> Panel:
         names = decisions.class_names(self.setup)
@@ -91,6 +82,12 @@ class Classify(Task[Array]):
         lines = [f"{names.get(c, f'class {c}')}: {item[0, c]:.1%}" for c in best]
         spans = (lines[0], bool(changed)), ("".join(f"; {line}" for line in lines[1:]), False)
         return Panel("", drawing.jpeg(drawing.shown(feed, self.setup.bgr)), spans)
+
+
+def _by_leads(total: Tally) -> float:
+    """The share of leads that the noise would not pass, if the small ones are evenly spread."""
+    near_ties, shift = total.extra / total.units
+    return float(1 - near_ties / _SMALL_LEAD * shift / 2)
 
 
 def _holds_scores(values: Array) -> bool:

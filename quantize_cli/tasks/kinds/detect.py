@@ -38,6 +38,8 @@ from quantize_cli.tasks.task import Tally, Task, TaskSetup, row_of_batch, wrong_
 
 _LEAST_SCORE = 0.01  # As YOLOX is scored. Fainter boxes take long to suppress.
 _CONFIDENT = 0.25  # The float model's boxes from this score are the ones to be found again.
+_FLOOR_OF_QUERIES = 92.0
+"""Where queries compete for an object, noise moves boxes between them, at no cost in score."""
 _MOST_CANDIDATES = 3000
 _SCORE_BINS = 100  # Counts in bins add up over pictures, which the bootstrap needs.
 _SOFTMAX_DETRS = tuple(f"{x}ForObjectDetection" for x in ("Detr", "Yolos", "TableTransformer"))
@@ -66,7 +68,7 @@ class Detections(NamedTuple):
 class Detect(Task[Detections]):
     measure = "mAP against the float model's boxes"
     unit = "boxes"
-    floor = 92.0
+    floor = 96.5
     fixed_shapes = False
 
     def __init__(self, setup: TaskSetup, answer: Feed, feed: Feed) -> None:
@@ -88,6 +90,8 @@ class Detect(Task[Detections]):
         self.detail = (
             "with your function" if callable(layout) else f"as {layout or 'finished'} boxes"
         )
+        if layout in ("detr", "rtdetr"):
+            self.floor = _FLOOR_OF_QUERIES
         self.read(answer, feed)
 
     @classmethod

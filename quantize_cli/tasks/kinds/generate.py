@@ -32,8 +32,6 @@ class Generate(Task[Writing]):
     floor = 95.0
     # A KL divergence of about 0.01. Free text still parts at near ties, at any size of model.
     ample_db = 26.0
-    counts_by_chance = True
-    search_share = 0.5  # A few near ties make the whole count, which is often off by half.
     enough = 200
     small_items = False
     reads_text = True

@@ -34,8 +34,7 @@ class Prediction(NamedTuple):
 class LanguageModel(Task[Prediction]):
     measure = "same next token"
     unit = "tokens"
-    floor = 90.0
-    search_share = 0.9  # A few texts give thousands of tokens, which leave little to chance.
+    floor = 94.5
     enough = 200
     small_items = False
 

@@ -40,7 +40,7 @@ class PixelClasses(NamedTuple):
 class Segment(Task[PixelClasses]):
     measure = "mean IoU of the masks"
     unit = "masks"
-    floor = 95.0
+    floor = 96.0
     enough = 8
     counted = False
     small_items = False

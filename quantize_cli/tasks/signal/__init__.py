@@ -1,8 +1,7 @@
 """The task of last resort: the SQNR of each output against the float model's."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -19,15 +18,24 @@ from quantize_cli.tasks.signal.rows import RowGroup, matched, row_groups
 from quantize_cli.tasks.signal.tails import row_powers
 from quantize_cli.tasks.signal.views import CONFIDENT, Survey, Views
 from quantize_cli.tasks.task import TaskSetup
+from quantize_cli.verdict.intervals import Estimate, by_group, estimate
 
-_ALL = "all values"
+_ALL, _LOUDER = "all values", "allowing for louder samples"
 _DISPROOF_DB = 20.0  # An output that cannot show a success can still show a failure.
 _TELLING_DB = 3.0  # The worst few are always a little under the whole. That is no finding.
-_NEARLY_TELLING_DB = 1.5  # On other samples, such a tail can become a finding.
 _MOST_LABELS = 32  # A narrow integer output with more values is a picture or a sound.
 _SCORE_TOLERANCE = 0.05  # A score that moves less rarely crosses a user's threshold.
 _SCORE_SIGNAL = 0.2
 """Confident scores count as this signal, so that 20 dB is an error of 0.02 on them."""
+
+
+class Louder(NamedTuple):
+    """A sample that stands for a share of all others, and both models' answers to it."""
+
+    share: float
+    feed: Feed
+    exact: Feed
+    found: Feed
 
 
 class _Inputs(NamedTuple):
@@ -49,6 +57,7 @@ class Signal:
     reference: Sequence[Feed]
     samples: Sequence[Feed]
     setup: TaskSetup = field(default_factory=TaskSetup)
+    groups: Sequence[Hashable] = ()
 
     @cached_property
     def _inputs(self) -> list[_Inputs]:
@@ -85,37 +94,45 @@ class Signal:
             for name, survey in surveys.items()
         }
 
-    @property
-    def rests_on_peaks(self) -> bool:
-        """Whether what matters is a few large values, as a detector's confident scores are."""
-        return any(views.scores is not None for views in self._views.values())
+    def qualities(
+        self, answers: Iterable[Feed], louder: Sequence[Louder] = (), proves: bool = True
+    ) -> tuple[OutputQuality, ...]:
+        """With `proves`, the intervals allow for samples unlike any of these."""
+        tallies = self._tallies(zip(self.reference, answers, self._inputs, strict=False))
+        beyond = self._tallies((x.exact, x.found, _inputs_of(x.feed)) for x in louder)
+        shares = np.array([x.share for x in louder])
+        return tuple(
+            tally.quality(
+                name,
+                self.groups,
+                shares @ beyond[name].powers(_ALL),
+                proves and name not in self.setup.independent,
+            )
+            for name, tally in tallies.items()
+        )
 
-    def qualities(self, answers: Iterable[Feed], wary: bool = False) -> tuple[OutputQuality, ...]:
-        """If `wary`, a tail also counts where it is not yet far enough under the whole."""
+    def _tallies(self, answers: Iterable[tuple[Feed, Feed, _Inputs]]) -> dict[str, "_OutputTally"]:
         tallies = {name: _OutputTally(views) for name, views in self._views.items()}
-        for answer, wanted, inputs in zip(answers, self.reference, self._inputs, strict=False):
+        for wanted, answer, inputs in answers:
             both = matched(wanted, answer, self._groups)
             for name, tally in tallies.items():
                 exact, found = (drop_padding(side[name], inputs.real) for side in both)
                 tally.add(exact, found, len(inputs.rows(exact)))
-        telling_db = _NEARLY_TELLING_DB if wary else _TELLING_DB
-        return tuple(tally.quality(name, telling_db) for name, tally in tallies.items())
-
-    def closeness_db(self, answers: Iterable[Feed], wary: bool = False) -> float:
-        found = self.qualities(answers, wary)
-        return min(x.pooled_sqnr_db if math.isnan(x.sqnr_db) else x.sqnr_db for x in found)
+        return tallies
 
 
 class _OutputTally:
     def __init__(self, views: Views) -> None:
         self._views = views
-        self._powers: defaultdict[str, Array] = defaultdict(lambda: np.zeros(2))
+        self._powers: list[dict[str, tuple[float, float]]] = []
+        """For each sample and each way of judging it: the signal and the noise."""
         self._agreed, self._decisions = 0, 0
         self._kind: str | None = None
         self._samples: list[Array] = []
         self._channels: dict[int, Array] = {}
 
     def add(self, exact: Array, found: Array, rows: int) -> None:
+        self._powers.append({})
         with np.errstate(all="ignore"):
             self._add_tails(exact, found, rows)
         exact, found = _same_shape(exact, found)
@@ -124,7 +141,7 @@ class _OutputTally:
         if exact.dtype.kind != "f" and not self._views.quantity:
             same = np.asarray(exact == found)
             self._count("exact", same)
-            self._powers[_ALL] += same.size, same.size - np.count_nonzero(same)
+            self._powers[-1][_ALL] = same.size, same.size - int(np.count_nonzero(same))
             return
         exact, found = _ordinary(exact, found)
         with np.errstate(all="ignore"):
@@ -147,18 +164,18 @@ class _OutputTally:
                 self._channels[axis] = self._channels.get(axis, 0) + powers * exact.size
 
     def _add_views(self, exact: Array, error: Array) -> None:
-        views = self._views
-        self._powers[_ALL] += _power(exact), _power(error)
+        views, powers = self._views, self._powers[-1]
+        powers[_ALL] = _power(exact), _power(error)
         if views.centred:
-            centred = (x - x.mean(axis=-1, keepdims=True) for x in (exact, error))
-            self._powers["centred logits"] += tuple(map(_power, centred))
+            signal, noise = (_power(x - x.mean(axis=-1, keepdims=True)) for x in (exact, error))
+            powers["centred logits"] = signal, noise
         if views.offsets is not None:
-            self._powers["values about their mean"] += _power(exact - views.offsets), _power(error)
+            powers["values about their mean"] = _power(exact - views.offsets), _power(error)
         for part in views.small:
-            self._powers[part.label] += _power(part.of(exact)), _power(part.of(error))
+            powers[part.label] = _power(part.of(exact)), _power(part.of(error))
         if views.scores is not None:
             slips = views.scores.of(error)[views.scores.of(exact) > CONFIDENT]
-            self._powers[views.scores.label] += _SCORE_SIGNAL**2 * slips.size, _power(slips)
+            powers[views.scores.label] = _SCORE_SIGNAL**2 * slips.size, _power(slips)
             self._count(views.scores.label, np.abs(slips) <= _SCORE_TOLERANCE)
 
     def _count(self, kind: str, agreed: Array) -> None:
@@ -166,23 +183,60 @@ class _OutputTally:
         self._agreed += int(np.count_nonzero(agreed))
         self._decisions += agreed.size
 
-    def quality(self, name: str, telling_db: float) -> OutputQuality:
-        pooled = decibels(*self._powers[_ALL])
-        figures = {label: decibels(*powers) for label, powers in self._powers.items()}
+    def powers(self, label: str) -> Array:
+        return np.array([x.get(label, (0, 0)) for x in self._powers], float).reshape(-1, 2)
+
+    def quality(
+        self, name: str, groups: Sequence[Hashable], beyond: Array, proves: bool
+    ) -> OutputQuality:
+        """`beyond` is what louder samples add to the mean signal and noise."""
+        labels = dict.fromkeys([_ALL, *(label for x in self._powers for label in x)])
+        miss = np.ones(2) if self._kind == "exact" else None
+        found = {x: sqnr_of(by_group(self.powers(x), groups), proves, miss) for x in labels}
+        whole = found[_ALL]
+        figures, lows = {label: x.value for label, x in found.items()}, []
+        for label, figure, low, limit in self._hidden(whole, beyond):
+            if figure < limit:
+                figures[label] = min(figure, figures.get(label, figure))
+            lows += [low] * (low < limit or label == _LOUDER)
+        worst, empty = min(figures, key=figures.__getitem__), self._views.no_evidence
+        if empty is not None and figures[worst] >= _DISPROOF_DB:
+            return OutputQuality(name, math.nan, _ALL, whole.value, no_evidence=empty)
+        agreement = self._agreed / self._decisions if self._decisions else None
+        kind = self._kind if self._decisions else None
+        low = min([*lows, *(x.low for x in found.values())])
+        high = min(x.high for x in found.values())
+        if worst not in (*found, _LOUDER):
+            high = min(high, 2 * figures[worst] - low)
+        return OutputQuality(
+            name, figures[worst], worst, whole.value, agreement, kind, empty, low, high
+        )
+
+    def _hidden(self, whole: Estimate, beyond: Array) -> Iterator[tuple[str, float, float, float]]:
+        """What the whole may hide: its name, its figure, the low end, and the level that tells."""
+        spread = whole.value - whole.low
+        if beyond.any():
+            figure = decibels(*(self.powers(_ALL).mean(axis=0) + beyond))
+            yield _LOUDER, figure, figure - spread, whole.value - _TELLING_DB / 3
         for tail in self._views.tails if self._samples else ():
             powers = (
                 np.hstack(self._samples) if tail.axis is None else self._channels.get(tail.axis)
             )
-            figure = None if powers is None else tail.sqnr_db(*powers)
-            limit = min(pooled - telling_db, _DISPROOF_DB if tail.only_disproves else math.inf)
-            if figure is not None and figure < limit:
-                figures[tail.label] = min(figure, figures.get(tail.label, figure))
-        worst, empty = min(figures, key=figures.__getitem__), self._views.no_evidence
-        agreement = self._agreed / self._decisions if self._decisions else None
-        kind = self._kind if self._decisions else None
-        if empty is not None and figures[worst] >= _DISPROOF_DB:
-            return OutputQuality(name, math.nan, _ALL, pooled, no_evidence=empty)
-        return OutputQuality(name, figures[worst], worst, pooled, agreement, kind, empty)
+            if powers is not None and (found := tail.sqnr_db(*powers)) is not None:
+                limit = _DISPROOF_DB if tail.only_disproves else math.inf
+                yield tail.label, found[0], found[1] - spread, min(whole.value - _TELLING_DB, limit)
+
+
+def sqnr_of(powers: Array, proves: bool = True, miss: Array | None = None) -> Estimate:
+    """From rows of signal and noise. Noise is skewed, so a few samples rarely hold the worst."""
+    return estimate(powers, _decibels, proves, powers * [1, 2] if miss is None else miss)
+
+
+def _decibels(sums: Array) -> Array:
+    """As `decibels` gives them, for many pairs of signal and noise."""
+    with np.errstate(all="ignore"):
+        found = np.nan_to_num(10 * np.log10(sums[:, 0] / sums[:, 1]), nan=-200).clip(-200, 200)
+    return np.where(sums[:, 1] == 0, 200.0, found)
 
 
 def _inputs_of(sample: Feed) -> _Inputs:

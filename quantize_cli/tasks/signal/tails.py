@@ -47,12 +47,19 @@ class Tail(NamedTuple):
     only_disproves: bool = False
     """Whether its figure counts only where it shows a failure."""
 
-    def sqnr_db(self, signal: Array, noise: Array) -> float | None:
-        """Given each one's powers, of all the channels or of the first so many samples."""
+    def sqnr_db(self, signal: Array, noise: Array) -> tuple[float, float] | None:
+        """Given each one's powers, of all the channels or of the first so many samples.
+
+        Also the figure that other samples might give, whose rank is a matter of chance.
+        """
         seen = self.members[self.members < len(signal)]
         seen = seen[signal[seen] > 0]
         ratios = np.sort(noise[seen] / signal[seen])
-        return decibels(1, float(ratios[-min(self.rank, len(ratios))])) if len(ratios) else None
+        if not len(ratios):
+            return None
+        unlucky = self.rank - math.ceil(2 * math.sqrt(self.rank)) * (self.axis is None)
+        usual, low = (ratios[-min(max(rank, 1), len(ratios))] for rank in (self.rank, unlucky))
+        return decibels(1, float(usual)), decibels(1, float(low))
 
 
 def row_powers(values: Array, rows: int) -> Array:

@@ -44,10 +44,10 @@ def test_a_folder_is_read_in_natural_order_without_hidden_or_unrelated_files(tmp
 
 @pytest.mark.parametrize("name", ["a.npy", "a.npz", "packed.npz"])
 def test_a_stack_is_never_held_in_memory_and_threads_can_share_it(tmp_path, name):
-    stack = np.arange(400, dtype=np.float32)[:, None].repeat(10_000, axis=1)
+    stack = np.arange(400, dtype=np.float32)[:, None].repeat(25_000, axis=1)
     SAVERS[name](tmp_path / name, stack)
     tracemalloc.start()
-    samples = load(tmp_path / name, [spec("x", 1, 10_000)])
+    samples = load(tmp_path / name, [spec("x", 1, 25_000)])
     alone = numbers(samples.calibration)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import soundfile
 
@@ -74,7 +75,7 @@ def test_state_that_cannot_be_carried_is_zero_and_passes_no_gate(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.full(400, 0.5), 16000)
     samples = load(tmp_path, STREAM)
     assert not samples.calibration[3]["state"].any()
-    (doubt,) = idle_input_doubts(samples, [])
+    (doubt,) = idle_input_doubts(samples, ir.Model(ir.Graph([], [], nodes=[]), ir_version=8))
     assert doubt.against_gates == "the state 'state' is zero in every sample"
 
 

@@ -114,7 +114,9 @@ def test_integer_scores_are_saved_and_replayed(monkeypatch):
     first = run(attention(LONG))
     choices = first.result.choices
     assert len(choices["integer_attention"]) == 1
-    monkeypatch.setattr("quantize_cli.pipeline.searched", lambda *_: pytest.fail("It searched."))
+    monkeypatch.setattr(
+        "quantize_cli.stages.search.allocated", lambda *_: pytest.fail("It searched.")
+    )
     assert run(attention(LONG), choices=choices).model == first.model
     with pytest.raises(InputError, match="'gone' is not in this model"):
         run(attention(LONG), choices=choices | {"integer_attention": ["gone"]})

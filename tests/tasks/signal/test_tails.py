@@ -4,7 +4,6 @@ from functools import partial
 import numpy as np
 import pytest
 
-from quantize_cli.tasks.judge import Judge
 from quantize_cli.tasks.signal import Signal
 from quantize_cli.tasks.task import TaskSetup
 
@@ -32,17 +31,16 @@ def test_quiet_samples_are_judged_by_their_own_signal_alone_or_in_a_batch(shape)
     assert abs(quality.sqnr_db) < 3 and quality.pooled_sqnr_db > 38
 
 
-@pytest.mark.parametrize(("under_db", "gated_db"), [(1, 40), (2.5, 37.5)])
-def test_a_search_for_a_gate_counts_a_tail_that_is_nearly_a_finding(under_db, gated_db):
+@pytest.mark.parametrize(("under_db", "low_db"), [(1, 40), (4, 36)])
+def test_the_low_end_counts_a_tail_that_may_be_a_finding_on_other_samples(under_db, low_db):
     exact = noise(32, 1, 64)
     exact[::8] /= 100
     found = 1.01 * exact
-    found[::8] = exact[::8] * (1 + 0.01 * 10 ** (under_db / 20))
+    found[0] = exact[0] * (1 + 0.01 * 10 ** (under_db / 20))
     reference, answers = ([{"y": y} for y in side] for side in (exact, found))
-    usual, gated = (Judge(reference, [{}] * 32, holds_sqnr=x) for x in (False, True))
-    assert usual.closeness_db(answers) == pytest.approx(40, abs=0.01)
-    assert gated.qualities(answers)[0].sqnr_db == pytest.approx(40, abs=0.01)
-    assert gated.closeness_db(answers) == pytest.approx(gated_db, abs=0.01)
+    (quality,) = Signal(reference, [{}] * 32).qualities(answers)
+    assert quality.sqnr_db == pytest.approx(40, abs=0.01)
+    assert quality.low_db == pytest.approx(low_db, abs=0.01)
 
 
 def test_a_short_answer_is_quiet_only_if_its_input_is():
@@ -128,5 +126,5 @@ def test_selected_rows_are_matched_together_before_they_are_judged(batched):
     swapped = [answer(1.01 * boxes[::-1], classes[::-1]) for boxes, classes in exact]
     relabelled = [answer(boxes, classes[::-1]) for boxes, classes in exact]
     assert [x.sqnr_db for x in matching.qualities(swapped)] == [pytest.approx(40, abs=0.1), 200]
-    assert matching.closeness_db(relabelled) < 10
-    assert task().closeness_db(swapped) < 3
+    assert min(x.sqnr_db for x in matching.qualities(relabelled)) < 10
+    assert min(x.sqnr_db for x in task().qualities(swapped)) < 3

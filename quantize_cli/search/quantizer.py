@@ -1,7 +1,8 @@
 """The quantized model for any choice of precisions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -12,16 +13,17 @@ from quantize_cli.emit.ort_cpu.channel_padding import pad_channels
 from quantize_cli.emit.ort_cpu.integer_attention import score_in_integers
 from quantize_cli.emit.ort_cpu.resize_copies import resize_by_copies
 from quantize_cli.emit.ort_cpu.stem import widen_stems
-from quantize_cli.plan.costs import CostModel
+from quantize_cli.plan.costs import Times
 from quantize_cli.plan.draft import Draft
 from quantize_cli.plan.fused_attention import fusable_attentions
 from quantize_cli.plan.placement import place
 from quantize_cli.plan.types import Choices, Plan, RoundedLayer
+from quantize_cli.result import FrontierPoint
 from quantize_cli.rounding.rounder import Rounder
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Quantized:
     model: ir.Model
     plan: Plan
     rounded: Mapping[str, RoundedLayer]
@@ -31,13 +33,13 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Candidates:
+class Quantizer:
     draft: Draft
     ranges: Ranges
     rounder: Rounder
     work: Mapping[str, float]
     """Each layer's multiplications for one call."""
-    costs: CostModel
+    times: Times
     any_operator: bool = False
     """Whether the form lets onnxruntime's CPU provider get other nodes than plain Q/DQ."""
     pads_channels: bool = False
@@ -50,18 +52,18 @@ class Candidates:
         suits = fmt.target.processors and fmt.precision.multiplies_bytes and not fmt.half
         return bool(self.any_operator and suits)
 
-    def finished(self, choices: Choices) -> Candidate:
+    def finished(self, choices: Choices) -> Quantized:
         """With the rewrites that change only its speed, and that a search need not see."""
-        candidate = self.build(choices)
+        quantized = self.build(choices)
         if not self.any_operator:
-            return candidate
-        resize_by_copies(candidate.model)
+            return quantized
+        resize_by_copies(quantized.model)
         if not self.pads_channels:
-            return candidate
-        padded = pad_channels(candidate.model)
-        return replace(candidate, padded=widen_stems(candidate.model) or padded)
+            return quantized
+        padded = pad_channels(quantized.model)
+        return replace(quantized, padded=widen_stems(quantized.model) or padded)
 
-    def build(self, choices: Choices) -> Candidate:
+    def build(self, choices: Choices) -> Quantized:
         model, layers, target = self.draft.model, self.draft.layers, self.draft.format.target
         choices = self.draft.paired(choices)
         plan = place(model, layers, choices, target, self.draft.excluded)
@@ -74,17 +76,17 @@ class Candidates:
         if self.integer_attention:
             score_in_integers(written, self.integer_attention)
         if not self.draft.format.half:
-            return Candidate(written, plan, rounded)
+            return Quantized(written, plan, rounded)
         kept = self.draft.excluded | (layers.keys() - rounded.keys())
         wide = compute_in_float16(written, rounded, kept, self.draft.unsafe_in_half)
-        return Candidate(written, plan, rounded, wide)
+        return Quantized(written, plan, rounded, wide)
 
 
 @dataclass(frozen=True)
-class Proposal:
+class Allocation:
     """The best choices so far, and what is to be said of them."""
 
-    candidates: Candidates
+    quantizer: Quantizer
     choices: Choices
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
@@ -93,5 +95,20 @@ class Proposal:
     alone_db: Mapping[str, float] = field(default_factory=dict)
     """The model's SQNR with just that layer quantized, where a search measured it."""
     runs: int = 0
+    frontier: tuple[FrontierPoint, ...] = ()
     refitted: tuple[int, ...] = ()
     """The stages in which rounding on quantized inputs was kept."""
+    safer: Callable[[float], "Allocation"] | None = None
+    """Allocates again, given how many times too much harm the check found."""
+
+    def is_like(self, other: "Allocation") -> bool:
+        return self.quantizer is other.quantizer and self.choices == other.choices
+
+    def with_choices(self, changes: Choices) -> "Allocation":
+        """What the user has fixed stays as it is."""
+        free = {name: x for name, x in changes.items() if not self.choices[name].pinned}
+        return replace(self, choices={**self.choices, **free})
+
+    def with_ranges(self, **changes: Any) -> "Allocation":
+        ranges = replace(self.quantizer.ranges, **changes)
+        return replace(self, quantizer=replace(self.quantizer, ranges=ranges))

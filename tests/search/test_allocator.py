@@ -5,12 +5,10 @@ import pytest
 
 import quantize_cli
 from quantize_cli.recipe.effort import EFFORTS
-from quantize_cli.search.mixed_precision import Step, fewest_steps, steps_to_bare_floor
-from quantize_cli.search.sensitivity import pooled_percent
+from quantize_cli.report.page import render_html
 from quantize_cli.support.lazy import evenly
-from quantize_cli.tasks.judge import Standing
 from tests.harness import outputs_of, run, sqnr_db
-from tests.models.networks import net, one_fragile_layer, residual_cnn
+from tests.models.networks import language_model, net, one_fragile_layer, residual_cnn
 from tests.models.traps import ROWS
 
 
@@ -19,7 +17,7 @@ def raised(done):
 
 
 def test_only_the_harmful_layer_is_raised_and_it_keeps_8_bit_weights():
-    done = run(one_fragile_layer())
+    done = run(one_fragile_layer(), form="qdq")
     assert raised(done) == {"fragile": "weights"}
     assert done.result.layers[2].reason == "to reach 20 dB"
     assert done.sqnr_db() > 20
@@ -64,7 +62,6 @@ def test_on_qnn_the_floor_raises_layers_to_16_bits():
     done = run(one_fragile_layer(loudness=15), target="qnn", min_sqnr=16)
     assert raised(done) == {"fragile": "int16"}
     assert done.result.status == "ok"
-    assert any("16-bit convolutions are coarser" in note for note in done.result.notes)
 
 
 def test_max_drop_is_the_target_of_the_same_search():
@@ -75,7 +72,7 @@ def test_max_drop_is_the_target_of_the_same_search():
         found = np.array([next(iter(y.values())) for y in outputs])
         return 1 - 0.3 * np.abs(found - exact).mean() / np.abs(exact).mean()
 
-    settings = {"eval_data": samples[12:], "metric": closeness, "min_sqnr": -50}
+    settings = {"eval_data": samples[12:], "metric": closeness, "min_sqnr": -50, "form": "qdq"}
     loose, tight = (run((model, samples[:12]), max_drop=d, **settings) for d in (100, 10))
     assert not raised(loose)
     assert "fragile" in raised(tight)
@@ -99,20 +96,6 @@ def test_a_model_that_draws_random_numbers_is_judged_on_the_same_draws():
     assert any("same random numbers" in note for note in done.result.notes)
     assert done.result.sqnr_db > 30
     assert not any("under 20 dB" in warning for warning in done.result.warnings)
-
-
-@pytest.mark.parametrize("needed", [{0}, {5}, {2, 17}, {19}, set(range(20))])
-def test_steps_that_are_not_needed_are_taken_back(needed):
-    steps = [Step(str(i), "weights", 1.0) for i in range(20)]
-    kept = fewest_steps(steps, lambda some: needed <= {int(s.layer) for s in some}, budget=20)
-    assert {int(step.layer) for step in kept} == needed
-
-
-@pytest.mark.parametrize(("needed", "taken"), [(set(), {0, 1}), ({1}, {0, 1}), ({3}, {0, 1, 3})])
-def test_a_margin_that_is_out_of_reach_gets_only_the_cheap_steps(needed, taken):
-    steps = [Step(str(i), "weights", cost) for i, cost in enumerate([0.01, 0.03, 0.2, 0.3, 0.01])]
-    kept = steps_to_bare_floor(steps, lambda some: needed <= {int(s.layer) for s in some}, 20)
-    assert {int(step.layer) for step in kept} == taken
 
 
 def test_analyze_ranks_by_harm_and_its_overrides_reach_the_floor(tmp_path):
@@ -141,8 +124,35 @@ def test_a_floor_that_is_out_of_reach_does_not_undo_the_other_layers(tmp_path):
     assert any("under 20 dB" in warning for warning in done.result.warnings)
 
 
-def test_a_lucky_count_is_pulled_to_the_rate_that_all_trials_show():
-    unlucky, lucky, finer = Standing(20, 92), Standing(20, 100), Standing(40, 99.6)
-    trials = [unlucky, lucky, finer]
-    assert pooled_percent(unlucky, [unlucky]) == pytest.approx(92)
-    assert [pooled_percent(x, trials) for x in trials] == pytest.approx([96, 96, 99.6])
+def test_a_size_limit_is_spent_on_accuracy_and_one_too_small_names_the_least():
+    case, options = language_model(tied=False), {"weights": "int4", "form": "ort"}
+    usual = run(case, **options).result
+    limits = [round(x * usual.size.quantized_bytes) for x in (1.15, 1.3, 0.5)]
+    small, large, too_small = (run(case, max_size=x, **options).result for x in limits)
+    assert usual.sqnr_db + 0.5 < small.sqnr_db < large.sqnr_db
+    assert small.size.quantized_bytes <= limits[0] < large.size.quantized_bytes <= limits[1]
+    least = too_small.size.quantized_bytes
+    assert (
+        least <= usual.size.quantized_bytes + 99
+        and f"{least:,} bytes" in too_small.gates[0].message
+    )
+    assert run(case, max_size=least + 9, **options).result.status == "ok"
+
+
+def test_harm_by_blocks_finds_the_fragile_layer_in_fewer_runs(monkeypatch):
+    by_layer = run(one_fragile_layer(), form="qdq")
+    monkeypatch.setitem(EFFORTS, "balanced", replace(EFFORTS["balanced"], blocks=2))
+    by_block = run(one_fragile_layer(), form="qdq")
+    assert raised(by_block) == {"fragile": "weights"}
+    assert by_block.result.search_runs < by_layer.result.search_runs
+    harms = [done.result.layers[2].harm_db for done in (by_layer, by_block)]
+    assert harms[1] == pytest.approx(harms[0], abs=1)
+
+
+def test_the_report_plots_the_frontier_through_the_chosen_point():
+    result = run(one_fragile_layer(), form="qdq").result
+    (chosen,) = (point for point in result.frontier if point.chosen)
+    assert chosen.size_bytes == result.size.quantized_bytes
+    finest = max(result.frontier, key=lambda point: point.closeness_db)
+    assert finest.closeness_db > chosen.closeness_db + 3 and finest.size_bytes > chosen.size_bytes
+    assert "The frontier" in (page := render_html([result])) and ">chosen<" in page

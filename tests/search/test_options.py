@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 
 from tests.harness import run
 from tests.models.networks import net, norm
@@ -16,9 +15,8 @@ def stem_and_blocks(offset):
     return n.done(x, (1, 32, 128))
 
 
-@pytest.mark.parametrize(("offset", "precision"), [(0, "int8"), (25, "weights")])
-def test_a_stem_computes_in_float_only_where_that_buys_accuracy(offset, precision):
-    done, fast = run(stem_and_blocks(offset)), run(stem_and_blocks(offset), effort="fast")
-    assert done.precisions == [precision, "int8", "int8"]
+def test_a_stem_computes_in_float_where_that_buys_accuracy():
+    done, fast = (run(stem_and_blocks(25), form="qdq", effort=x) for x in ("balanced", "fast"))
+    assert (done.precisions, fast.precisions) == (["weights", "int8", "int8"], ["int8"] * 3)
     assert not any(layer.raised for layer in done.result.layers)
-    assert done.sqnr_db() > max(32, fast.sqnr_db() + 6 * bool(offset))
+    assert done.sqnr_db() > max(32, fast.sqnr_db() + 6)

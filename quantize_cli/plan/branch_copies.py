@@ -1,4 +1,4 @@
-"""Twins: one dense layer that stands in both branches of an If, as in a merged decoder.
+"""Branch copies: one dense layer that stands in both branches of an If, as in a merged decoder.
 
 They are calibrated, rescaled and rounded as one layer, so that their weight is stored once.
 """
@@ -8,8 +8,8 @@ import onnx_ir as ir
 from quantize_cli.graph.edit import is_op, subgraphs
 
 
-def first_twin(weight: ir.Value) -> ir.Node | None:
-    """If two twins and nothing else read the weight: the one that comes first in the model."""
+def first_copy(weight: ir.Value) -> ir.Node | None:
+    """If two branch copies and nothing else read the weight: the first in the model."""
     readers = list(weight.consumers())
     if len(readers) != 2 or not all(_is_plain_product(x, weight) for x in readers):
         return None

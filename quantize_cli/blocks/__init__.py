@@ -1,0 +1,1 @@
+"""A model as a row of blocks, each of which runs alone on inputs that wait on disk."""

@@ -1,0 +1,113 @@
+"""Picks a point of the frontier, and confirms or corrects it by a few runs of the whole job."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from quantize_cli.graph.save import size_on_disk
+from quantize_cli.numerics.affine import decibels
+from quantize_cli.plan.costs import time_of
+from quantize_cli.search.cost_table import HARM, CostTable, offers_of
+from quantize_cli.search.harm import HarmMeter, guessed
+from quantize_cli.search.options import MODEL_OPTIONS
+from quantize_cli.search.quantizer import Allocation
+from quantize_cli.search.runs import Runs
+from quantize_cli.support.progress import track
+
+_DB_FOR_TIME = 18  # Short of the goal or of `_AMPLE_DB`, 1% more time must buy a hundredth of this.
+_AMPLE_DB = 30.0  # A model with this SQNR is not slowed down for more.
+_WORTHWHILE = 0.02  # Of the time or the size. A smaller gain is not worth a trial, or any accuracy.
+_FIRST_STEP = 0.15  # Likewise. Far from the goal, the harm does not tell how far.
+_UNNAMED = 1.1  # A limit on one of time and size may spend this much of the other.
+_SECOND_TRY = 2  # Times less harm than seems enough, since there is no third.
+_TIMING_ROOM = 1.03  # The final timing is another one, and must pass too.
+
+
+def allocated(start: Allocation, runs: Runs, blocks: int | None = None) -> Allocation:
+    """Given `blocks`, harm is measured even if the goal holds, and only precisions change."""
+    recipe, is_analysis, given = runs.check.recipe, blocks is not None, start
+    start = start if is_analysis else _with_model_options(start, runs)
+    share, gates = recipe.strategy.raisable_share, recipe.gates
+    steps = recipe.format.steps if share is None else (recipe.format.eight_bits,)
+    offers = offers_of(start, steps, runs.goal.reason)
+    has_limits = (gates.max_size, gates.min_speedup) != (None, None)
+    measures = is_analysis or has_limits or runs.excess(start) > 1
+    meter = HarmMeter(start, offers, runs)
+    harms = meter.measured(blocks or recipe.effort.blocks) if measures else guessed(start)
+    table = CostTable(
+        start, offers, harms, share, recipe.strategy.float_where_faster and not is_analysis
+    )
+    chosen = start if runs.excess(start) <= 1 else _cheapest(table, runs)
+    chosen = _most_faithful(table, runs, chosen) if has_limits else chosen
+    alone = {n: decibels(1, harms[n][x[0].precision]) for n, x in offers.items() if measures}
+    frontier = table.plotted(chosen, runs.standing(chosen).closeness_db)
+
+    def safer(excess: float) -> Allocation:
+        runs.goal = replace(runs.goal, correction=_SECOND_TRY * excess / runs.excess(chosen))
+        return replace(allocated(given, runs), safer=None)
+
+    again = None if has_limits or runs.excess(chosen) > 1 else safer
+    return replace(chosen, alone_db=alone, runs=runs.count, frontier=frontier, safer=again)
+
+
+def _with_model_options(best: Allocation, runs: Runs) -> Allocation:
+    """Each is taken if its time is worth less than the needed accuracy, or the reverse."""
+    times = best.quantizer.times
+    whole = time_of(times, best.choices) or 1
+    # A task says how much accuracy is enough, and pruning that speed comes first.
+    wants_more = runs.trials.judge.sqnr_steers and not runs.trials.decisions
+
+    def lacking(allocation: Allocation) -> float:
+        under_db = (_AMPLE_DB - runs.standing(allocation).closeness_db) * wants_more
+        return max(10 * math.log10(runs.excess(allocation)), under_db, 0) / _DB_FOR_TIME
+
+    for option in MODEL_OPTIONS:
+        holds = runs.excess(best) <= 1
+        if option.if_goal_holds in (holds, None):
+            rival = option.applied(best, runs.trials)
+            slower = (time_of(times, rival.choices) - time_of(times, best.choices)) / whole
+            slower += _WORTHWHILE - option.saving
+            is_better = slower < lacking(best) and slower + lacking(rival) < lacking(best)
+            best = rival if is_better and (runs.excess(rival) <= 1 or not holds) else best
+    return best
+
+
+def _cheapest(table: CostTable, runs: Runs) -> Allocation:
+    """That holds the goal, or else the nearest to it. Each run rescales the estimated harms."""
+    seen = [table.start]
+    for _ in track(range(runs.check.recipe.effort.trials), "confirming"):
+        held = min((x for x in seen if runs.excess(x) <= 1), key=table.cost, default=None)
+        missed = [table.figures_of(x)[HARM] for x in seen if runs.excess(x) > 1]
+        # Each miss aims further under, so that a poor estimate cannot stall.
+        budget = table.figures_of(seen[-1])[HARM] / runs.excess(seen[-1])
+        budget = min([budget / (1 if held else 1.1 ** len(missed)), *(0.9 * x for x in missed)])
+        point = table.cheapest(budget) or table.nearest()
+        if len(seen) == 1 and table.cost(point) > (most := table.cost(table.start) + _FIRST_STEP):
+            point = table.nearest(most) if not table.nearest(most).is_like(table.start) else point
+        if any(map(point.is_like, seen)) or (
+            held and table.cost(point) > table.cost(held) - _WORTHWHILE
+        ):
+            break
+        seen.append(point)
+    return min((x for x in seen if runs.excess(x) <= 1), key=table.cost, default=point)
+
+
+def _most_faithful(table: CostTable, runs: Runs, default: Allocation) -> Allocation:
+    """Within `--min-speedup` and `--max-size`. Each measurement rescales the estimates."""
+    check, point, seen = runs.check, default, list[tuple[float, float, Allocation]]()
+    unnamed = _UNNAMED * table.figures_of(default)[1:]
+    unnamed[0] = unnamed[0] if check.format.precision.is_integer else np.inf
+    for _ in track(range(check.recipe.effort.trials), "fitting the limits"):
+        model, over = point.quantizer.finished(point.choices).model, np.full(2, np.nan)
+        if check.gates.min_speedup is not None:
+            (speed,) = check.speeds(check.source.model, model)
+            over[0] = _TIMING_ROOM * check.gates.min_speedup / speed.low
+        if check.gates.max_size is not None:
+            over[1] = size_on_disk(model) / check.gates.max_size
+        figures = table.figures_of(point)
+        seen.append((max(np.nanmax(over), 1), figures[HARM], point))
+        point = table.most_faithful(np.where(np.isnan(over), unnamed, figures[1:] / over / 1.003))
+        if any(point.is_like(other) for *_, other in seen):
+            break
+    return min(seen, key=lambda x: x[:2])[2]

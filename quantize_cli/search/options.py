@@ -1,0 +1,96 @@
+"""Options for the whole model. A layer's own error does not show their worth: each gets a trial."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from quantize_cli.calibrate.collect import observe
+from quantize_cli.graph.edit import name_of
+from quantize_cli.graph.rewrite import operand
+from quantize_cli.numerics.tensors import Feed
+from quantize_cli.plan.attention import find_attentions
+from quantize_cli.plan.choose import stored
+from quantize_cli.plan.types import Choice
+from quantize_cli.search.quantizer import Allocation
+from quantize_cli.verify.trials import Trials
+
+_STEM_SHARE = 0.1  # Of the multiplications. Convolutions with more are the model, not its stem.
+_LONG = 700  # Tokens. With fewer, finding the ranges of queries and keys takes what is gained.
+_UNCLIPPED = "To reach the floor, no range clips a peak: this model's signal is in its rare peaks."
+
+
+def _unclipped(start: Allocation, _: Trials) -> Allocation:
+    if not any(choice.spec.static_bits for choice in start.choices.values()):
+        return start
+    return replace(start.with_ranges(unclipped=True), notes=(*start.notes, _UNCLIPPED))
+
+
+def _more_per_token(start: Allocation, _: Trials) -> Allocation:
+    helped = (x for x in start.quantizer.draft.per_token_helps if start.choices[x].spec.static_bits)
+    return start.with_choices(dict.fromkeys(helped, Choice("per-token")))
+
+
+def _float_stem(start: Allocation, _: Trials) -> Allocation:
+    """An integer Conv rounds its output too, which here starts a transformer's residual stream."""
+    draft, work = start.quantizer.draft, start.quantizer.work
+    stem = [name for name, layer in draft.layers.items() if layer.kind == "conv"]
+    is_stem = sum(work[name] for name in stem) < _STEM_SHARE * sum(work.values())
+    why = "rounding its output cost more accuracy than it saved time"
+    applies = is_stem and draft.format.target.units == "between-layers"
+    return start.with_choices(stored(start.choices, stem, why)) if applies else start
+
+
+def _without(kind: str, start: Allocation, trials: Trials) -> Allocation:
+    """Only a task can show that a precaution is needless."""
+    draft = start.quantizer.draft
+    names = getattr(draft, kind) if trials.judge.task_steers else ()
+    return start.with_choices(dict.fromkeys(names, Choice(draft.format.precision.name)))
+
+
+def _integer_scores(start: Allocation, trials: Trials) -> Allocation:
+    quantizer = start.quantizer
+    draft, dense = (
+        quantizer.draft,
+        (x for x in quantizer.draft.layers.values() if x.kind == "dense"),
+    )
+    # Most models have no layer with that many rows, which spares them a run.
+    if not (
+        quantizer.may_rewrite_attention
+        and any(quantizer.work[x.name] >= _LONG * x.parameters for x in dense)
+    ):
+        return start
+    operands = {
+        name: [name_of(operand(found.product, index)) for index in (0, 1)]
+        for name, found in find_attentions(draft.model).items()
+        if not {name, found.product.name} & draft.excluded
+    }
+
+    def long_in(_: int, taps: Feed) -> set[str]:
+        seen = {x: (taps[q], taps[k]) for x, (q, k) in operands.items() if {q, k} <= taps.keys()}
+        whole = {name: (q, k) for name, (q, k) in seen.items() if q.ndim == k.ndim == 4}
+        return {name for name, (q, k) in whole.items() if min(q.shape[2], k.shape[3]) >= _LONG}
+
+    run = trials.driver.tapping(draft.model, trials.samples[:3], "profiling")
+    tensors = [name for pair in operands.values() for name in pair]
+    names = frozenset().union(*observe(draft.model, tensors, run, long_in))
+    return replace(start, quantizer=replace(quantizer, integer_attention=names)) if names else start
+
+
+class ModelOption(NamedTuple):
+    applied: Callable[[Allocation, Trials], Allocation]
+    """It gives the same allocation where it has nothing to change."""
+    if_goal_holds: bool | None = None
+    """Whether it is tried only if the goal holds, or only if it does not."""
+    saving: float = 0.0
+    """A share of the time, beyond what the layers' precisions account for."""
+
+
+MODEL_OPTIONS = (
+    ModelOption(_float_stem),
+    ModelOption(_more_per_token),
+    ModelOption(_unclipped, if_goal_holds=False),
+    ModelOption(partial(_without, "precautions"), if_goal_holds=True),
+    ModelOption(partial(_without, "per_token"), if_goal_holds=True),
+    ModelOption(_integer_scores, saving=0.05),
+)

@@ -1,0 +1,1 @@
+"""What a measurement on some samples shows of all others."""

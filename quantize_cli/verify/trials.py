@@ -1,0 +1,89 @@
+"""Runs models on one split of the samples, beside a float model's answers."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from quantize_cli.data.sample import Metric, Split
+from quantize_cli.drivers.answers import kept
+from quantize_cli.drivers.driver import Driver, unusable_sample
+from quantize_cli.drivers.single_call import SingleCall
+from quantize_cli.graph.draws import draws_numbers
+from quantize_cli.numerics.tensors import Feed
+from quantize_cli.prune.replay import replaying, with_decisions
+from quantize_cli.runtime.session import Optimize, RunError
+from quantize_cli.support.lazy import chain
+from quantize_cli.tasks.judge import Judge
+from quantize_cli.tasks.signal import Louder
+from quantize_cli.tasks.task import Task, TaskSetup
+from quantize_cli.verdict.loudness import Peaks, louder_samples
+from quantize_cli.verify.stand_in import reference_arithmetic
+
+
+@dataclass(frozen=True)
+class Trials:
+    reference: ir.Model
+    samples: Split
+    driver: Driver
+    setup: TaskSetup
+    task: Task[Any] | None
+    holds_sqnr: bool
+    peaks: Peaks
+    """Of all the run's samples."""
+    metric: Metric | None = None
+    decisions: Collection[str] = ()
+    """Tensors that each model is to take from the reference."""
+    label: str | None = None
+
+    @cached_property
+    def judge(self) -> Judge:
+        exact = self._exact[len(self._louder) :]
+        return Judge(exact, self.samples, self.metric, self.setup, self.task, self.holds_sqnr)
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether the rest of a model gives the answers, from the inputs of any of its blocks."""
+        is_plain = not (self._louder or self.decisions or draws_numbers(self.reference))
+        return is_plain and isinstance(self.driver, SingleCall)
+
+    def answers(
+        self,
+        model: ir.Model | Path,
+        how: Optimize,
+        count: int | None = None,
+        feeds: Sequence[Feed] | None = None,
+    ) -> tuple[Iterator[Feed], list[Louder]]:
+        """To all the samples or the first `count`, and to louder ones."""
+        exact = self._exact  # First, since a generation loop follows the model that answers first.
+        feeds = feeds or self._decided[: count and count + len(self._louder)]
+        model = model if isinstance(model, Path) else replaying(model, self.decisions)
+        found = self.driver.answers(model, feeds, how, self.label)
+        return found, [Louder(*x, exact[i], next(found)) for i, x in enumerate(self._louder)]
+
+    @cached_property
+    def _louder(self) -> list[tuple[float, Feed]]:
+        """One sample can ruin an SQNR, but costs an agreement only its own share."""
+        is_needed = self.task is None or self.holds_sqnr
+        return list(
+            louder_samples(self.samples, self.samples.peaks, self.peaks) if is_needed else ()
+        )
+
+    @cached_property
+    def _feeds(self) -> Sequence[Feed]:
+        return chain([[feed for _, feed in self._louder], self.samples])
+
+    @cached_property
+    def _exact(self) -> Sequence[Feed]:
+        how = reference_arithmetic(self.reference)
+        try:
+            return kept(self.driver.answers(self.reference, self._feeds, how, self.label))
+        except RunError as error:
+            raise unusable_sample(error) from error
+
+    @cached_property
+    def _decided(self) -> Sequence[Feed]:
+        return with_decisions(self.reference, self.decisions, self._feeds, self.driver)
