@@ -49,6 +49,8 @@ COLUMNS = {
     "Score lost": "{drop_percent:z.1f}%",
     "Printed agreement": "{printed agreement:.1f}%",
     "Printed score": "{printed quantized_score:.2%}",
+    "False passes": "{false passes %:.0f}%",
+    "Passes with room": "{passes with room %:.0f}%",
     "Figures": "{figures}",
 }
 _OF_THE_TOOL = ("sqnr_db", "float_score", "quantized_score", "drop_percent")

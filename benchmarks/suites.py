@@ -237,8 +237,15 @@ SUITES = {
     "floors": Suite(
         ("Agreement", "Score lost", *FIGURES),
         _listings(
-            "jobs", "yolox resnet18 distilbert ocr distilgpt2 sts", "sources", flag="--floors"
+            "jobs",
+            "yolox detr resnet18 distilbert ocr distilgpt2 sts people scenes seen_scenes",
+            "sources",
+            flag="--floors",
         ),
+    ),
+    "gates": Suite(
+        ("False passes", "Passes with room"),
+        [Listing("gates", x) for x in ("gaussian", "heavy-tailed", "clustered", "speed")],
     ),
     "writers": Suite(
         ("MB", "Changed words", "Wrong words", "Over float", *COST),

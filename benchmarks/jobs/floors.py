@@ -35,6 +35,7 @@ VARIANTS = {
         *simulated(7, 9, 10, 11, 12, 13, 14),
         *refined(11, 12),
     ],
+    "detr": ["--mode weights --effort fast --samples 8", "--min-agreement 70"],
     "resnet18": [MINMAX, *simulated(7, 8), *refined(6, 7)],
     "distilbert": [*simulated(5, 6, 7), *refined(5)],
     "ocr": [QUICK, *simulated(7)],

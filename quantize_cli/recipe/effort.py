@@ -22,7 +22,7 @@ class Effort:
     """Runs of the whole job that confirm a point of the frontier, or move along it."""
     trial_work: float = 3e10
     """Multiplications for one trial. Counting work, not time, keeps the result repeatable."""
-    task_samples: tuple[int, int] = (24, 3)
+    task_samples: tuple[int, int] = (64, 3)
     """The fewest for a verdict and for a ranking. A task counts events, and one sample has few."""
     tuned_regions: int = 8
     """For `--tune`. More find finer splits, at a timing each."""

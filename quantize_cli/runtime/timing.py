@@ -48,12 +48,13 @@ def speeds_against_first(
             jobs = jobs_on(machine := replace(machine, threads=1))
         times = _rounds(jobs, seconds, _BUSY_TURN_SECONDS)
     speeds = (
-        {name: speed_of(x[:, 0], x[:, index], machine) for name, x in times.items()}
+        {
+            name: replace(speed_of(x[:, 0], x[:, index], machine), busy=busy, threads_asked=asked)
+            for name, x in times.items()
+        }
         for index in range(1, len(jobs))
     )
-    return [
-        replace(phases.pop(""), phases=phases, busy=busy, threads_asked=asked) for phases in speeds
-    ]
+    return [replace(phases.pop(""), phases=phases) for phases in speeds]
 
 
 def _rounds(jobs: Sequence[Job], seconds: float, turn: float) -> dict[str, Array]:

@@ -18,7 +18,8 @@ from quantize_cli.support.progress import track
 _DB_FOR_TIME = 18  # Short of the goal or of `_AMPLE_DB`, 1% more time must buy a hundredth of this.
 _AMPLE_DB = 30.0  # A model with this SQNR is not slowed down for more.
 _WORTHWHILE = 0.02  # Of the time or the size. A smaller gain is not worth a trial, or any accuracy.
-_FIRST_STEP = 0.15  # Likewise. Far from the goal, the harm does not tell how far.
+_FIRST_STEP = 0.15  # Of the time or the size.
+_AIM_UNDER = 0.1  # Of the harm, so that a near miss is not followed by another.
 _UNNAMED = 1.1  # A limit on one of time and size may spend this much of the other.
 _SECOND_TRY = 2  # Times less harm than seems enough, since there is no third.
 _TIMING_ROOM = 1.03  # The final timing is another one, and must pass too.
@@ -74,23 +75,28 @@ def _with_model_options(best: Allocation, runs: Runs) -> Allocation:
 
 
 def _cheapest(table: CostTable, runs: Runs) -> Allocation:
-    """That holds the goal, or else the nearest to it. Each run rescales the estimated harms."""
-    seen = [table.start]
-    for _ in track(range(runs.check.recipe.effort.trials), "confirming"):
-        held = min((x for x in seen if runs.excess(x) <= 1), key=table.cost, default=None)
-        missed = [table.figures_of(x)[HARM] for x in seen if runs.excess(x) > 1]
-        # Each miss aims further under, so that a poor estimate cannot stall.
-        budget = table.figures_of(seen[-1])[HARM] / runs.excess(seen[-1])
-        budget = min([budget / (1 if held else 1.1 ** len(missed)), *(0.9 * x for x in missed)])
-        point = table.cheapest(budget) or table.nearest()
-        if len(seen) == 1 and table.cost(point) > (most := table.cost(table.start) + _FIRST_STEP):
-            point = table.nearest(most) if not table.nearest(most).is_like(table.start) else point
-        if any(map(point.is_like, seen)) or (
-            held and table.cost(point) > table.cost(held) - _WORTHWHILE
-        ):
+    """That holds the goal, or else the nearest to it. The runs so far correct the estimates."""
+    missed, held, cost = table.start, None, table.cost
+    for left in track(range(runs.check.recipe.effort.trials)[::-1], "confirming"):
+        ends = [missed] if held is None else [held, missed]
+        excesses, harms = np.log(
+            [(runs.excess(x), table.figures_of(x)[HARM] + 1e-30) for x in ends]
+        ).T
+        budget = np.interp(-_AIM_UNDER, excesses, harms) if held else harms[0] - excesses[0]
+        point = table.cheapest(math.exp(budget - _AIM_UNDER)) or table.nearest()
+        if held and cost(point) > cost(held) - _WORTHWHILE:
             break
-        seen.append(point)
-    return min((x for x in seen if runs.excess(x) <= 1), key=table.cost, default=point)
+        # Far from the goal, the harm does not tell how far. The steps grow, and then halve.
+        step = max(_FIRST_STEP, 2 * (cost(missed) - cost(table.start))) if left > 1 else math.inf
+        most = (cost(missed) + cost(held)) / 2 if held else cost(missed) + step
+        if cost(point) > most and cost(nearer := table.nearest(most)) > cost(missed):
+            point = nearer
+        elif cost(point) > most:
+            point = min(point, table.cheapest(math.exp(harms[-1]) / 2) or point, key=cost)
+        if point.is_like(missed):
+            break
+        held, missed = (point, missed) if runs.excess(point) <= 1 else (held, point)
+    return held or missed
 
 
 def _most_faithful(table: CostTable, runs: Runs, default: Allocation) -> Allocation:

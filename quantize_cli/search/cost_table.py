@@ -22,6 +22,7 @@ from quantize_cli.verify.shortfalls import SMALLER
 HARM, TIME, SIZE = range(3)
 _PRICES = (1, 1), (1, 0.02), (0.02, 1)  # Of time and size. Each pair gives a frontier.
 _SURE_GAIN = 1.1  # The times are off by about this much, so it takes this to act on them.
+_SURE_IN_A_MIX = 1.3  # The best of many mixes is also the one whose time is most underrated.
 _RUNG = 1e-6  # Of the time. No step is free, so that of two equal ones the lower is taken.
 _NEAR_ENOUGH = 1.07  # Times the least harm, or 0.3 dB.
 
@@ -43,9 +44,7 @@ def in_float(start: Allocation, reason: str) -> Allocation:
     draft, floats = start.quantizer.draft, stored(start.choices, start.choices, reason)
     moved = (x for x in floats if floats[x] != start.choices[x] and draft.format.own_operators)
     dense = (x for x in moved if draft.layers[x].kind == "dense")
-    return start.with_choices(
-        floats | dict.fromkeys(dense, Choice(draft.format.eight_bits, reason))
-    )
+    return start.with_choices(floats | {x: Choice(draft.format.eight_bits, reason) for x in dense})
 
 
 def fastest(start: Allocation, reason: str, gain: float = _SURE_GAIN) -> Allocation:
@@ -74,10 +73,10 @@ class CostTable:
         return self._least(figures[:, 1:].sum(axis=1), fits) if fits.any() else None
 
     def nearest(self, most_cost: float = np.inf) -> Allocation:
-        """For a goal out of reach: the weights stay small, and only steps that help are taken."""
+        """The least harm for this cost, by steps that help. With none, the weights stay small."""
         figures = self._frontier.figures
         costs = figures[:, 1:].sum(axis=1)
-        fits = figures[:, SIZE] <= self._most_size(1)
+        fits = figures[:, SIZE] <= self._most_size(1 if most_cost == np.inf else np.inf)
         fits &= costs <= max(most_cost, costs[fits].min())
         return self._least(
             costs, fits & (figures[:, HARM] <= _NEAR_ENOUGH * figures[fits, HARM].min())
@@ -165,7 +164,7 @@ class CostTable:
         menus = list(self._menus())
         found = [frontier_of(menus, prices) for prices in _PRICES[: 3 if self.harms else 1]]
         if self.must_gain:
-            sure = [x.figures[:, TIME] * _SURE_GAIN < self._in_float[TIME] for x in found]
+            sure = [x.figures[:, TIME] * _SURE_IN_A_MIX < self._in_float[TIME] for x in found]
             found = [Frontier(x.figures[y], x.picks[y]) for x, y in zip(found, sure, strict=True)]
             found.append(frontier_of(list(map(_without_integers, menus)), _PRICES[0]))
         return Frontier(*map(np.concatenate, zip(*found, strict=True)))

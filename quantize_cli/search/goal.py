@@ -87,6 +87,6 @@ def goal_of(gates: Gates, judge: Judge, samples: Samples, pruning: Standing | No
     if gates.max_drop is not None:
         aims.append(Aim(Requirement("max-drop", gates.max_drop), 1, True))
         words.append(f"a drop under {gates.max_drop:g}%")
-    is_default = len(aims) == 1 and gates.min_agreement is None and judge.setup.loop != "user"
+    is_default = len(aims) == 1 and gates.min_agreement is None
     ample_db = task.ample_db if task and is_default and not judge.sqnr_steers else math.inf
     return Goal(aims, f"to reach {' and '.join(words)}", ample_db)

@@ -13,6 +13,7 @@ from quantize_cli.numerics.tensors import Feed
 from quantize_cli.prune.tokens import Pruned
 from quantize_cli.search.goal import goal_of
 from quantize_cli.search.quantizer import Allocation
+from quantize_cli.support.lazy import chain
 from quantize_cli.support.progress import log
 from quantize_cli.tasks.judge import Standing
 from quantize_cli.verdict.intervals import Estimate
@@ -20,8 +21,9 @@ from quantize_cli.verify.check import Check
 
 _LEAST_SAMPLES = 6, 2  # Without a task: for a verdict, and for a ranking.
 _MOST_SAMPLES = 128, 32
-_CALL_WORK = 2e6  # The multiplications that take as long as one call of a stream's loop.
-_HOPELESS = 30  # Times too much harm. A few samples then show enough.
+_NODE_WORK = 2e5  # The multiplications that take as long as starting one node.
+_LOOKS = (6, 30), (24, 5)
+"""A trial stops after so many samples, if they show this many times too much harm."""
 
 
 class Runs:
@@ -29,8 +31,7 @@ class Runs:
         effort, samples, self.check = check.recipe.effort, check.samples, check
         real, work = real_tokens(samples.choose[0]), sum(start.quantizer.work.values())
         work /= 1 if real is None else real.mean()
-        if (calls := check.driver.length(samples.choose[0])) > 1:
-            work = calls * (work + _CALL_WORK)
+        work = check.driver.length(samples.choose[0]) * (work + _NODE_WORK * len(model.graph))
         affordable = int(effort.trial_work / (work + 1))
         least = effort.task_samples if check.task else _LEAST_SAMPLES
         many, few = map(min, map(max, (affordable, affordable // 8), least), _MOST_SAMPLES)
@@ -63,15 +64,14 @@ class Runs:
                 return found
         model, judge = allocation.quantizer.build(allocation.choices).model, self.trials.judge
         answers, louder = self.trials.answers(model, self.check.arithmetic)
-        first = list(itertools.islice(answers, count := max(self.few, len(judge.samples) // 4)))
-        found = judge.standing(first, louder)
-        if not (may_stop and self.goal.excess(found) > _HOPELESS):
-            found, count = (
-                judge.standing(itertools.chain(first, answers), louder),
-                len(judge.samples),
-            )
+        some: Sequence[Feed] = ()
+        for count, clear in (*_LOOKS * may_stop, (len(judge.samples), 0)):
+            some = chain([some, kept(itertools.islice(answers, max(count - len(some), 0)))])
+            if self.goal.excess(found := judge.standing(some, louder)) > clear:
+                break
+        if len(some) == len(judge.samples):
             found = found._replace(expected={**found.expected, **self._drop(model)})
-        self.count += count
+        self.count += len(some)
         self._tried.append((allocation, found))
         precisions = Counter(choice.precision for choice in allocation.choices.values())
         figures = {

@@ -77,7 +77,7 @@ class Task(ABC, Generic[Item]):
     """What the verdict rests on, in the plural."""
     floor: float
     """The agreement in percent that keeps about 99% of the labelled score."""
-    ample_db: ClassVar[float] = math.inf
+    ample_db: float = math.inf
     """A closeness at which a search stops short of the default floor, as the rest is chance."""
     enough: ClassVar[int] = 30
     """With fewer units, a run warns that it cannot decide."""

@@ -41,15 +41,20 @@ def apply_gates(result: Result, limits: Gates, unproven: str | None = None) -> R
 
 
 def excess_of(result: Result) -> float:
-    """How many times too much harm a check found, where less of it would meet the limits."""
-    floor = [x for x in [result.floor] if x and x.outcome == "missed"]
+    """How many times too much harm a check found, where less of it would meet the limits.
+
+    A gate needs all of its interval. A floor is not slowed down for more than is sure.
+    """
     shares = [0.0]
-    for gate in (x for x in (*result.gates, *floor) if x.name in ON_ACCURACY):
-        wanted = Requirement(gate.name, gate.limit)
-        worst = max(map(wanted.fault, (gate.low, gate.high)))
+    for gate in filter(None, (*result.gates, result.floor)):
+        wanted, is_floor = Requirement(gate.name, gate.limit), gate is result.floor
+        end = (min if is_floor else max)(map(wanted.fault, (gate.low, gate.high)))
+        share = end / max(wanted.fault(gate.limit), 1e-30)
+        if gate.name not in ON_ACCURACY or not math.isfinite(share + gate.measured):
+            continue
         # A count on too few samples stays undecided, however exact the model.
-        if math.isfinite(worst) and (gate.name == "min-sqnr" or not wanted.allows(gate.measured)):
-            shares.append(worst / max(wanted.fault(gate.limit), 1e-30))
+        if not wanted.allows(gate.measured) or (gate.name == "min-sqnr" and not is_floor):
+            shares.append(max(share, 1.01 * is_floor))
     return max(shares) ** 2
 
 

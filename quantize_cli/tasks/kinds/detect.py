@@ -38,7 +38,7 @@ from quantize_cli.tasks.task import Tally, Task, TaskSetup, row_of_batch, wrong_
 
 _LEAST_SCORE = 0.01  # As YOLOX is scored. Fainter boxes take long to suppress.
 _CONFIDENT = 0.25  # The float model's boxes from this score are the ones to be found again.
-_FLOOR_OF_QUERIES = 92.0
+_FLOOR_OF_QUERIES = 85.0
 """Where queries compete for an object, noise moves boxes between them, at no cost in score."""
 _MOST_CANDIDATES = 3000
 _SCORE_BINS = 100  # Counts in bins add up over pictures, which the bootstrap needs.

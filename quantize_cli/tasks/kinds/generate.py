@@ -30,8 +30,6 @@ class Generate(Task[Writing]):
     measure = "unchanged words"
     unit = "words"
     floor = 95.0
-    # A KL divergence of about 0.01. Free text still parts at near ties, at any size of model.
-    ample_db = 26.0
     enough = 200
     small_items = False
     reads_text = True
@@ -43,6 +41,9 @@ class Generate(Task[Writing]):
             remedy = "Pass the exported folder, or a --driver that returns text."
             raise wrong_outputs("--task generate", "text", answer, remedy)
         self.outputs = ("text", *(name for name in answer if name != "text"))
+        if setup.loop != "user":
+            # A KL divergence of about 0.01. Free text still parts at near ties, at any size.
+            self.ample_db = 26.0
 
     @classmethod
     def evidence(cls, setup: TaskSetup) -> str | None:
