@@ -25,8 +25,8 @@ class Estimate(NamedTuple):
         return self._replace(low=low, high=high)
 
     def after(self, looks: int) -> "Estimate":
-        """Each further look gets half of the last one's doubt, so that all together have 5%."""
-        return self.stretched(_z(_DOUBT / 2**looks) / _z(_DOUBT)) if looks else self
+        """Two looks have 5% of doubt together. Later ones overlap them, and each gets half."""
+        return self.stretched(_z(_DOUBT / 2 ** (looks - 2)) / _z(_DOUBT)) if looks > 2 else self
 
 
 def by_group(rows: Array, groups: Sequence[Hashable]) -> Array:

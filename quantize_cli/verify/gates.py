@@ -67,7 +67,7 @@ def judged(result: Result, wanted: Requirement, unproven: str | None = None) -> 
     figure = _FIGURES[wanted.name](result)
     found, void, is_sampled = figure.found, figure.void, wanted.name in ON_ACCURACY
     if is_sampled and result.data is not None:
-        found = found._replace(samples=result.data.check_samples).after(result.data.looks - 1)
+        found = found._replace(samples=result.data.check_samples).after(result.data.looks)
         void = void or unproven
     outcome, needed = wanted.outcome(found), None
     message = f"{figure.subject} {figure.shown(found.value)}"

@@ -41,7 +41,7 @@ def test_one_group_shows_nothing():
 
 
 def test_each_further_look_widens_the_interval():
-    lows = [Estimate(30, 28.04, 31.96).after(looks).low for looks in range(3)]
+    lows = [Estimate(30, 28.04, 31.96).after(looks).low for looks in (2, 3, 4)]
     assert lows == pytest.approx(30 + scipy.stats.norm.ppf([0.025, 0.0125, 0.00625]), abs=0.01)
 
 

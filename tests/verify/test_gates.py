@@ -53,7 +53,7 @@ def test_any_other_has_no_output_and_names_the_nearest_limit(options, outcome, n
     ("change", "options"),
     [
         ({"data": dataclasses.replace(MEASURED.data, held_out=False)}, Gates(min_sqnr=1)),
-        ({"data": dataclasses.replace(MEASURED.data, looks=2)}, Gates(min_sqnr=21.5)),
+        ({"data": dataclasses.replace(MEASURED.data, looks=3)}, Gates(min_sqnr=21.5)),
         ({"speed": dataclasses.replace(MEASURED.speed, threads_asked=4)}, Gates(min_speedup=1)),
         (
             {"outputs": (OutputQuality("y", math.nan, "", 200, no_evidence="empty"),)},

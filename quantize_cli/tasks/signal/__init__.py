@@ -229,7 +229,12 @@ class _OutputTally:
 
 def sqnr_of(powers: Array, proves: bool = True, miss: Array | None = None) -> Estimate:
     """From rows of signal and noise. Noise is skewed, so a few samples rarely hold the worst."""
-    return estimate(powers, _decibels, proves, powers * [1, 2] if miss is None else miss)
+    return estimate(
+        powers,
+        _decibels,
+        proves,
+        powers.sum(axis=0) * [1, 3] / max(len(powers), 1) if miss is None else miss,
+    )
 
 
 def _decibels(sums: Array) -> Array:
