@@ -31,8 +31,8 @@ def allocated(start: Allocation, runs: Runs, blocks: int | None = None) -> Alloc
     start = start if is_analysis else _with_model_options(start, runs)
     share, gates = recipe.strategy.raisable_share, recipe.gates
     steps = recipe.format.steps if share is None else (recipe.format.eight_bits,)
-    offers = offers_of(start, steps, runs.goal.reason)
     has_limits = (gates.max_size, gates.min_speedup) != (None, None)
+    offers = offers_of(start, steps, "the limits leave room" if has_limits else runs.goal.reason)
     measures = is_analysis or has_limits or runs.excess(start) > 1
     meter = HarmMeter(start, offers, runs)
     harms = meter.measured(blocks or recipe.effort.blocks) if measures else guessed(start)

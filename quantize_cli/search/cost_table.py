@@ -85,11 +85,8 @@ class CostTable:
     def most_faithful(self, limits: Array) -> Allocation:
         """Within these limits on time and size, or else the nearest to them."""
         figures = self._frontier.figures
-        beyond = (
-            (figures[:, 1:] / np.fmin(limits, [np.inf, self._in_float[SIZE] / SMALLER]))
-            .max(axis=1)
-            .clip(1)
-        )
+        limits = np.fmin(limits, [np.inf, self._in_float[SIZE] / SMALLER])
+        beyond = (figures[:, 1:] / limits).clip(1).prod(axis=1)
         return self._least(figures[:, HARM], beyond == beyond.min())
 
     def cost(self, allocation: Allocation) -> float:
