@@ -32,7 +32,9 @@ def allocated(start: Allocation, runs: Runs, blocks: int | None = None) -> Alloc
     share, gates = recipe.strategy.raisable_share, recipe.gates
     steps = recipe.format.steps if share is None else (recipe.format.eight_bits,)
     has_limits = (gates.max_size, gates.min_speedup) != (None, None)
-    offers = offers_of(start, steps, "the limits leave room" if has_limits else runs.goal.reason)
+    offers = offers_of(
+        start, steps, "as accurate as the limits allow" if has_limits else runs.goal.reason
+    )
     measures = is_analysis or has_limits or runs.excess(start) > 1
     meter = HarmMeter(start, offers, runs)
     harms = meter.measured(blocks or recipe.effort.blocks) if measures else guessed(start)
@@ -77,13 +79,15 @@ def _with_model_options(best: Allocation, runs: Runs) -> Allocation:
 def _cheapest(table: CostTable, runs: Runs) -> Allocation:
     """That holds the goal, or else the nearest to it. The runs so far correct the estimates."""
     missed, held, cost = table.start, None, table.cost
+    # Short of a gate nothing is written, so only a floor has a reason to keep the weights small.
+    last_resort = table.nearest(math.inf, may_grow=runs.goal.is_gate)
     for left in track(range(runs.check.recipe.effort.trials)[::-1], "confirming"):
         ends = [missed] if held is None else [held, missed]
         excesses, harms = np.log(
             [(runs.excess(x), table.figures_of(x)[HARM] + 1e-30) for x in ends]
         ).T
         budget = np.interp(-_AIM_UNDER, excesses, harms) if held else harms[0] - excesses[0]
-        point = table.cheapest(math.exp(budget - _AIM_UNDER)) or table.nearest()
+        point = table.cheapest(math.exp(budget - _AIM_UNDER)) or last_resort
         if held and cost(point) > cost(held) - _WORTHWHILE:
             break
         # Far from the goal, the harm does not tell how far. The steps grow, and then halve.

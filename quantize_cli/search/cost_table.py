@@ -72,11 +72,11 @@ class CostTable:
         fits = (figures[:, HARM] <= most_harm) & (figures[:, SIZE] <= self._most_size(np.inf))
         return self._least(figures[:, 1:].sum(axis=1), fits) if fits.any() else None
 
-    def nearest(self, most_cost: float = np.inf) -> Allocation:
-        """The least harm for this cost, by steps that help. With none, the weights stay small."""
+    def nearest(self, most_cost: float, may_grow: bool = True) -> Allocation:
+        """The least harm for this cost, by only the steps that help."""
         figures = self._frontier.figures
         costs = figures[:, 1:].sum(axis=1)
-        fits = figures[:, SIZE] <= self._most_size(1 if most_cost == np.inf else np.inf)
+        fits = figures[:, SIZE] <= self._most_size(np.inf if may_grow else 1)
         fits &= costs <= max(most_cost, costs[fits].min())
         return self._least(
             costs, fits & (figures[:, HARM] <= _NEAR_ENOUGH * figures[fits, HARM].min())

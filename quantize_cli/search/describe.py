@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.calibrate.thresholds import describe
@@ -46,7 +45,7 @@ def refinement_counts(draft: Draft, quantized: Quantized) -> dict[str, int]:
 
 
 def frontier_report(points: Sequence[FrontierPoint], result: Result) -> Iterator[FrontierPoint]:
-    """Moved so that the chosen point has the size and the speed that were measured."""
+    """Moved so that the chosen point has the figures that were measured."""
     for chosen in (x for x in points if x.chosen and result.size):
         assert result.size is not None
         measured, saved = (
@@ -54,7 +53,11 @@ def frontier_report(points: Sequence[FrontierPoint], result: Result) -> Iterator
             1 - 1 / chosen.speedup,
         )
         scale = max((1 - 1 / measured) / saved, 0) if saved > 0.05 else 1
+        is_sqnr = result.sqnr_db is not None and not result.agreement
+        shift = ((result.sqnr_db or 0) - chosen.closeness_db) * is_sqnr
         for point in points:
             time = 1 / measured + scale * (1 / point.speedup - 1 / chosen.speedup)
             size = result.size.quantized_bytes + point.size_bytes - chosen.size_bytes
-            yield replace(point, speedup=1 / max(time, 0.01), size_bytes=max(size, 1))
+            yield FrontierPoint(
+                point.closeness_db + shift, 1 / max(time, 0.01), max(size, 1), point.chosen
+            )

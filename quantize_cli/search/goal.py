@@ -37,6 +37,7 @@ class Aim(NamedTuple):
 class Goal:
     aims: Sequence[Aim]
     reason: str
+    is_gate: bool = False
     ample_db: float = math.inf
     correction: float = 1.0
     """How many times more harm a check found than these aims did."""
@@ -87,6 +88,6 @@ def goal_of(gates: Gates, judge: Judge, samples: Samples, pruning: Standing | No
     if gates.max_drop is not None:
         aims.append(Aim(Requirement("max-drop", gates.max_drop), 1, True))
         words.append(f"a drop under {gates.max_drop:g}%")
-    is_default = len(aims) == 1 and gates.min_agreement is None
-    ample_db = task.ample_db if task and is_default and not judge.sqnr_steers else math.inf
-    return Goal(aims, f"to reach {' and '.join(words)}", ample_db)
+    is_gate = (gates.min_sqnr, gates.min_agreement, gates.max_drop) != (None, None, None)
+    ample_db = task.ample_db if task and not is_gate and not judge.sqnr_steers else math.inf
+    return Goal(aims, f"to reach {' and '.join(words)}", is_gate, ample_db)

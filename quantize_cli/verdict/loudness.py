@@ -13,6 +13,7 @@ Peaks = Sequence[Mapping[str, float]]
 _LEAST_SAMPLES = 8
 _STEPS = 4
 _RAREST = 1 / 50  # Of one sample in all those at hand.
+_CAUTION = 1.4  # Standard errors. Samples that lack the loud ones also show too short a tail.
 _LONG_TAIL = 1.5  # Times the feeds' highest peak. A shorter tail is clipped too little to matter.
 
 
@@ -48,6 +49,7 @@ def _tail(peaks: Sequence[float], shares: Sequence[float]) -> list[float]:
         return []
     top = max(math.isqrt(len(found)), 4)
     # Beyond a half, the fit is more likely a gap between two kinds of sample than a tail.
-    slope = min(float(np.mean(np.log(found[:top]))) - math.log(found[top]), 0.5)
+    slope = float(np.mean(np.log(found[:top]))) - math.log(found[top])
+    slope = min(slope * (1 + _CAUTION / math.sqrt(top)), 0.5)
     fitted = (found[top] * (top / len(found) / share) ** slope for share in shares)
     return list(map(max, fitted, (found[int(share * (len(found) - 1))] for share in shares)))

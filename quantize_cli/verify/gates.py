@@ -12,6 +12,7 @@ from quantize_cli.verdict.intervals import Estimate
 from quantize_cli.verdict.requirement import Requirement
 
 ON_ACCURACY = ("min-sqnr", "min-agreement", "max-drop")
+_HALF = ". When quantizing, half of the labelled samples are checked"
 
 
 class _Figure(NamedTuple):
@@ -84,7 +85,7 @@ def judged(result: Result, wanted: Requirement, unproven: str | None = None) -> 
             else "It lies too near the limit to tell"
         )
         more = (
-            f"{more}, and there are {found.samples:,}"
+            f"{more}, and there are {found.samples:,}" + _HALF * (wanted.name == "max-drop")
             if is_sampled
             else "Time it on an idle machine"
         )
@@ -131,7 +132,7 @@ def _speedup(result: Result) -> _Figure:
     x = result.speed
     assert x is not None, "a run with no timing is refused before it starts"
     void = (
-        "the machine was too busy to time more than --threads 1"
+        "the machine was busy, so wait until it is idle or give --threads 1"
         if x.threads < x.threads_asked
         else None
     )

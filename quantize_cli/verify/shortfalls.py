@@ -27,6 +27,7 @@ SMALLER, _FASTER = 1.2, 1.05
 _ENOUGH_QUANTIZED = 0.8  # With fewer of its weights in 8 bits, a model is under 2.5x smaller.
 _INNER = re.compile("present|past|cache|attention|hidden", re.IGNORECASE)
 """Outputs that only show a model's inner workings."""
+_SMALLER_STILL = "--weights int4 halves the dense layers again. For onnxruntime, add --form ort."
 _BLOCKED_LAYOUT = "com.microsoft.nchwc"
 
 
@@ -49,6 +50,9 @@ def with_verdict(result: Result, model: ir.Model, doubts: Sequence[Doubt], check
         }
         others = [*_float_weights(coverage), *_float_kernels(result.layers, recipe.format)]
         result = replace(result, unmet=tuple(filter(promises.get, promises)))
+    most, size = recipe.gates.max_size, result.size
+    if size and most and size.quantized_bytes > most and recipe.format.precision.weight_bits == 8:
+        result = replace(result, notes=(_SMALLER_STILL, *result.notes))
     warnings = (
         *idle_options(recipe),
         *result.warnings,
@@ -124,6 +128,8 @@ def _speed(result: Result, recipe: Recipe) -> Iterator[str]:
     if integer and precision.static_bits == 8 and not recipe.strategy.tune:
         cause += " --tune keeps integers only where they win."
     cause = cause if any(layer.kernel for layer in result.layers) else ""
+    if precision.weight_bits < 8 and not recipe.format.own_operators:
+        cause += " In onnxruntime, --form ort gives 4-bit weights a kernel of their own."
     if recipe.format.half:
         cause = " This CPU has few float16 kernels: the format is for a GPU."
     if speed.high < 1 and speed.speedup < 2 - _FASTER:
@@ -170,7 +176,7 @@ def _by_task(result: Result, task: Task[Any], gates: Gates) -> Iterator[str]:
         )
         figure = f"{found.percent:.2f}%, under {found.floor:g}%"
         yield f"The agreement ({found.measure}) is {figure}.{doubt}"
-    if 0 < found.count < task.enough:
+    if 0 < found.count < task.enough and gates.min_agreement is None:
         yield (
             f"The verdict rests on too few {found.unit} to decide: {found.count}, where it needs "
             f"{task.enough}. Give more samples, or --eval-data."

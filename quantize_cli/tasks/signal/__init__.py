@@ -195,7 +195,7 @@ class _OutputTally:
         found = {x: sqnr_of(by_group(self.powers(x), groups), proves, miss) for x in labels}
         whole = found[_ALL]
         figures, lows = {label: x.value for label, x in found.items()}, []
-        for label, figure, low, limit in self._hidden(whole, beyond):
+        for label, figure, low, limit in self._hidden(whole, beyond, proves):
             if figure < limit:
                 figures[label] = min(figure, figures.get(label, figure))
             lows += [low] * (low < limit or label == _LOUDER)
@@ -212,7 +212,9 @@ class _OutputTally:
             name, figures[worst], worst, whole.value, agreement, kind, empty, low, high
         )
 
-    def _hidden(self, whole: Estimate, beyond: Array) -> Iterator[tuple[str, float, float, float]]:
+    def _hidden(
+        self, whole: Estimate, beyond: Array, proves: bool
+    ) -> Iterator[tuple[str, float, float, float]]:
         """What the whole may hide: its name, its figure, the low end, and the level that tells."""
         spread = whole.value - whole.low
         if beyond.any():
@@ -224,7 +226,8 @@ class _OutputTally:
             )
             if powers is not None and (found := tail.sqnr_db(*powers)) is not None:
                 limit = _DISPROOF_DB if tail.only_disproves else math.inf
-                yield tail.label, found[0], found[1] - spread, min(whole.value - _TELLING_DB, limit)
+                low = (found[1] if proves else found[0]) - spread
+                yield tail.label, found[0], low, min(whole.value - _TELLING_DB, limit)
 
 
 def sqnr_of(powers: Array, proves: bool = True, miss: Array | None = None) -> Estimate:
