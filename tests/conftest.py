@@ -30,6 +30,13 @@ def shortest_timings(monkeypatch):
     monkeypatch.setattr("quantize_cli.runtime.timing._BUSY_TURN_SECONDS", 1e-6)
 
 
+@pytest.fixture(autouse=True)
+def same_draws(request):
+    """What a module's generator gives a test must not depend on the tests that ran before it."""
+    if random := getattr(request.module, "RNG", None):
+        random.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 @pytest.fixture
 def tiny_proto():
     """A two-layer classifier whose nodes are named hidden, relu and head."""

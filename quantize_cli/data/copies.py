@@ -46,18 +46,16 @@ def copy_groups(sketches: Sequence[dict[str, Array]], identities: Sequence[Hasha
 
 def _table(sketches: Sequence[dict[str, Array]]) -> Array:
     """A row for each sample, and a column for each value that varies, in units of its spread."""
-    widths: dict[str, int] = {}
-    for sketch in sketches:
-        widths |= {name: max(len(x), widths.get(name, 0)) for name, x in sketch.items()}
-    starts = dict(zip(widths, np.cumsum([0, *widths.values()]), strict=False))
-    table = np.zeros((len(sketches), sum(widths.values())), np.float32)
-    for row, sketch in zip(table, sketches, strict=True):
-        for name, values in sketch.items():
-            row[starts[name] : starts[name] + len(values)] = values
-    table = table[:, (table != table[:1]).any(axis=0)]
-    return (
-        np.asarray(table / table.std(axis=0, dtype=np.float64), np.float32) if table.size else table
-    )
+    parts = [np.zeros((len(sketches), 0), np.float32)]
+    for name in dict.fromkeys(name for sketch in sketches for name in sketch):
+        part = np.zeros((len(sketches), _SKETCH), np.float32)
+        for row, sketch in zip(part, sketches, strict=True):
+            row[: len(sketch.get(name, ()))] = sketch.get(name, ())
+        if (part := part[:, (part != part[:1]).any(axis=0)]).size:
+            # A value that is rarely set must not outweigh all the others.
+            spread = part.std(axis=0, dtype=np.float64)
+            parts.append((part / spread.clip(np.median(spread))).astype(np.float32))
+    return np.hstack(parts)
 
 
 def _near_pairs(table: Array) -> Iterator[tuple[int, Array]]:

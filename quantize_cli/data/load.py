@@ -153,7 +153,7 @@ class _Division:
                 [*context.notes, *(() if self.evaluation.synthetic else _on_copies(chosen))]
             ),
             warnings=_briefly(context.warnings),
-            peaks=[pick.peaks for pick in calibration],
+            loudness=[pick.loudness for pick in calibration],
             unread=unread,
             widened=partial(self._widened, chosen, search, taken) if unread else None,
             files=frozenset(context.files),

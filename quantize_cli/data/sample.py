@@ -16,6 +16,7 @@ from quantize_cli.numerics.tensors import Array, Feed, TensorSpec, hash_feed
 from quantize_cli.recipe.resolve import DataOptions
 from quantize_cli.support.files import read_config
 from quantize_cli.support.lazy import Lazy
+from quantize_cli.verdict.loudness import Loudness
 
 Loop: TypeAlias = Literal["causal", "encoder-decoder", "user"]
 
@@ -144,19 +145,16 @@ class Split(Lazy[Feed]):
         self,
         samples: Sequence[Sample] = (),
         groups: Sequence[Hashable] = (),
-        peaks: Sequence[Mapping[str, float]] = (),
+        loudness: Sequence[Loudness] = (),
         fitted: int = 0,
     ) -> None:
-        """Those of one group count once, and `peaks` are those of each one's float inputs.
-
-        Weights were fitted to the last so many.
-        """
+        """Those of one group count once. Weights were fitted to the last so many."""
         super().__init__(len(samples), lambda index: samples[index].read())
-        self.samples, self.groups, self.peaks, self.fitted = samples, groups, peaks, fitted
+        self.samples, self.groups, self.loudness, self.fitted = samples, groups, loudness, fitted
 
     def first(self, count: int) -> Split:
         fitted = max(min(count, len(self)) - len(self) + self.fitted, 0)
-        return Split(self.samples[:count], self.groups[:count], self.peaks[:count], fitted)
+        return Split(self.samples[:count], self.groups[:count], self.loudness[:count], fitted)
 
 
 @dataclass(frozen=True)
@@ -186,8 +184,8 @@ class Samples:
     """Made-up values: enough to run and time a model, but not to judge its accuracy."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    peaks: Sequence[Mapping[str, float]] = ()
-    """Of the float inputs of `calibration`."""
+    loudness: Sequence[Loudness] = ()
+    """Of `calibration`."""
     unread: int = 0
     """How many more samples the check could have."""
     widened: Callable[[int], Samples] | None = None

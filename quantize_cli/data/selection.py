@@ -1,6 +1,6 @@
 """Which samples fit, which choose and which check. Related samples stay on one side."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from quantize_cli.numerics.tensors import Array, hash_feed
 from quantize_cli.support.lazy import evenly
 from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
+from quantize_cli.verdict.loudness import Loudness, loudness_of
 
 HOLD_OUT_FROM = 16  # With fewer, calibration cannot spare any.
 HOLD_OUT_ONE_IN = 8  # More steady the verdict, and leave fewer to calibrate.
@@ -30,8 +31,7 @@ class Pick:
     sample: Sample
     identity: str
     sketch: dict[str, Array] = field(default_factory=dict, compare=False)
-    peaks: Mapping[str, float] = field(default_factory=dict)
-    """The largest magnitude of each float input."""
+    loudness: Loudness = field(default_factory=dict, compare=False)
     group: Hashable = None
     """The same for near copies, and for the parts of one document, recording or query."""
     original: int = 0
@@ -124,7 +124,7 @@ def grouped(*parts: Sequence[Pick]) -> list[list[Pick]]:
 
 def split_of(picks: Sequence[Pick], fitted: int = 0) -> Split:
     samples, groups = [x.sample for x in picks], [x.group for x in picks]
-    return Split(samples, groups, [x.peaks for x in picks], fitted)
+    return Split(samples, groups, [x.loudness for x in picks], fitted)
 
 
 def spread(samples: Sequence[Sample], context: Context, count: int, skip: int = 0) -> list[Pick]:
@@ -173,6 +173,4 @@ def _pick(samples: Sequence[Sample], room: float, index: int) -> Pick:
     # A picture or a sound takes longer to decode than to read back, and every pass needs it.
     if sample.digest and INLINE_BYTES < sum(x.nbytes for x in feed.values()) < room:
         sample = replace(sample, read=partial(kept([feed], 0).__getitem__, 0))
-    floats = {name: x for name, x in feed.items() if x.dtype.kind == "f" and x.size}
-    peaks = {name: float(max(x.max(), -x.min())) for name, x in floats.items()}
-    return Pick(index, sample, identity, sketch_of(feed), peaks)
+    return Pick(index, sample, identity, sketch_of(feed), loudness_of(feed))

@@ -195,8 +195,10 @@ def _prices(group: ChannelGroup, setup: Setup) -> Prices:
     readers = [setup.layers[name_of(node)] for node in group.readers]
     outputs = sum(layer.parameters for layer in readers) / group.channels
     tokens = alone and setup.per_token and outputs < _VOCABULARY_HEAD * group.channels
+    new_biases = one_pass * sum(x.parameters for x in readers if not x.takes_bias) / group.channels
+    shift = 0 if alone and shift_sites(group) else over_inputs if shifts else None
     return Prices(
         scale=0 if group.folds else over_inputs,
-        shift=0 if alone and shift_sites(group) else over_inputs if shifts else None,
+        shift=None if shift is None else shift + new_biases,
         per_token=one_pass * per_token_values(group.channels, outputs) if tokens else None,
     )

@@ -50,7 +50,8 @@ def allocated(start: Allocation, runs: Runs, blocks: int | None = None) -> Alloc
         runs.goal = replace(runs.goal, correction=_SECOND_TRY * excess / runs.excess(chosen))
         return replace(allocated(given, runs), safer=None)
 
-    again = None if has_limits or runs.excess(chosen) > 1 else safer
+    # What the check misses in a pruned model, it misses for the pruning.
+    again = None if has_limits or runs.excess(chosen) > 1 or runs.trials.decisions else safer
     return replace(chosen, alone_db=alone, runs=runs.count, frontier=frontier, safer=again)
 
 

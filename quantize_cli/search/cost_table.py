@@ -48,11 +48,12 @@ def in_float(start: Allocation, reason: str) -> Allocation:
 
 
 def fastest(start: Allocation, reason: str, gain: float = _SURE_GAIN) -> Allocation:
-    """Float compute on 8-bit weights, unless integers are faster by this much."""
+    """Float compute on 8-bit weights, unless integers make those layers faster by this much."""
     floats, own = in_float(start, reason), start.quantizer.draft.leading(start.choices)
     table = CostTable(start, {name: (now, floats.choices[name]) for name, now in own.items()}, {})
     ranked = (start, 1), (table.cheapest(0) or start, gain), (floats, 1 / gain)
-    return min(ranked, key=lambda x: x[1] * table.figures_of(x[0])[TIME])[0]
+    differing = {n: start.quantizer.times[n] for n in own if own[n] != floats.choices[n]}
+    return min(ranked, key=lambda x: x[1] * time_of(differing, x[0].choices))[0]
 
 
 @dataclass(frozen=True)

@@ -7,46 +7,60 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from quantize_cli.numerics.masks import HUGE
-from quantize_cli.numerics.tensors import Feed
+from quantize_cli.numerics.tensors import Array, Feed
 
-Peaks = Sequence[Mapping[str, float]]
+Loudness = Mapping[str, Array]
+"""For each float input of a sample: its largest magnitude, and its root mean square."""
 _LEAST_SAMPLES = 8
 _STEPS = 4
 _RAREST = 1 / 50  # Of one sample in all those at hand.
 _CAUTION = 1.4  # Standard errors. Samples that lack the loud ones also show too short a tail.
-_LONG_TAIL = 1.5  # Times the feeds' highest peak. A shorter tail is clipped too little to matter.
+_LONG_TAIL = 1.5  # Times the loudest feed. A shorter tail is clipped too little to matter.
 
 
-def louder_samples(feeds: Sequence[Feed], own: Peaks, every: Peaks) -> Iterator[tuple[float, Feed]]:
-    """The loudest feeds, scaled up to the peaks that rarer samples are likely to have.
+def loudness_of(feed: Feed) -> Loudness:
+    floats = {name: x.ravel() for name, x in feed.items() if x.dtype.kind == "f" and x.size}
+    return {
+        name: np.array([max(x.max(), -x.min()), np.einsum("i,i->", x, x, dtype=float) / x.size])
+        ** [1, 0.5]
+        for name, x in floats.items()
+    }
 
-    Each comes with the share of samples that it stands for. A short tail gives none.
-    `every` has the peaks of all samples at hand, and `own` those of the feeds.
+
+def louder_samples(
+    feeds: Sequence[Feed], own: Sequence[Loudness], every: Sequence[Loudness]
+) -> Iterator[tuple[float, Feed]]:
+    """The loudest feeds, scaled up as far as rarer samples are likely to be, with their shares.
+
+    Both measures must have a long tail. In plain noise only the peaks vary, and in pictures only
+    the power. `every` is of all samples at hand, and `own` of the feeds.
     """
     shares = np.geomspace(1 / len(feeds), _RAREST / len(every), _STEPS + 1)
     # A rare sample's harm grows faster than its share falls, so each step takes a late one.
-    typical = shares[:-1] ** 0.4 * shares[1:] ** 0.6
-    tails = {name: _tail([x.get(name, 0) for x in every], typical.tolist()) for name in own[0]}
-    seen = {name: max(x.get(name, 0) for x in own) for name in tails}
-    tails = {name: x for name, x in tails.items() if x and x[-1] > _LONG_TAIL * seen[name]}
-    if not tails:
-        return
-    loudest = sorted(range(len(feeds)), key=lambda i: -sum(own[i].get(x, 0) for x in tails))
-    for step, index in zip(range(_STEPS), itertools.cycle(loudest[:_STEPS])):
-        feed = feeds[index]
+    typical = (shares[:-1] ** 0.4 * shares[1:] ** 0.6).tolist()
+    tails = {}
+    for name in own[0]:
+        seen, known = ([x[name] for x in some if name in x] for some in (own, every))
+        tail = np.transpose([_tail(measure, typical) for measure in np.transpose(known)])
+        if (tail[-1] > _LONG_TAIL * np.max(seen, axis=0)).all():
+            tails[name] = tail
+    peaks = [sum(x[name][0] for name in tails if name in x) for x in own]
+    loudest = itertools.cycle(np.argsort(peaks)[::-1][:_STEPS].tolist())
+    for step, index in zip(range(_STEPS * bool(tails)), loudest, strict=False):
+        feed, now = feeds[index], own[index]
         scaled = {
-            name: (feed[name] * (peaks[step] / own[index][name])).astype(feed[name].dtype)
-            for name, peaks in tails.items()
-            if 0 < own[index].get(name, 0) < HUGE
+            name: np.asarray(feed[name] * min(tail[step] / now[name]), feed[name].dtype)
+            for name, tail in tails.items()
+            if name in now and 0 < now[name][0] < HUGE
         }
         yield float(shares[step] - shares[step + 1]), feed | scaled
 
 
-def _tail(peaks: Sequence[float], shares: Sequence[float]) -> list[float]:
-    """The peaks that these shares of samples exceed, by Hill's fit of a power law."""
-    found = sorted((x for x in peaks if 0 < x < HUGE), reverse=True)
+def _tail(sizes: Array, shares: Sequence[float]) -> list[float]:
+    """The sizes that these shares of samples exceed, by Hill's fit of a power law."""
+    found = sorted((x for x in sizes if 0 < x < HUGE), reverse=True)
     if len(found) < _LEAST_SAMPLES:
-        return []
+        return [0] * len(shares)
     top = max(math.isqrt(len(found)), 4)
     # Beyond a half, the fit is more likely a gap between two kinds of sample than a tail.
     slope = float(np.mean(np.log(found[:top]))) - math.log(found[top])

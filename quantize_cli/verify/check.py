@@ -74,7 +74,9 @@ class Check:
 
     def trials_on(self, samples: Split, reference: ir.Model) -> Trials:
         how = self.driver, self.setup, self.task, self.gates.min_sqnr is not None
-        return Trials(reference, samples, *how, [*self.samples.peaks, *self.samples.check.peaks])
+        return Trials(
+            reference, samples, *how, [*self.samples.loudness, *self.samples.check.loudness]
+        )
 
     @property
     def trials(self) -> Trials:
@@ -197,7 +199,7 @@ class Check:
         """A few held-out samples can miss a bad tail. One among calibration's is real too."""
         samples, judge = self.samples, self.trials.judge
         more = evenly(samples.calibration, max(_ENOUGH_SAMPLES - len(samples.check), 0))
-        peaks = [max(x.values()) for x in samples.peaks if x]
+        peaks = [max(peak for peak, _ in x.values()) for x in samples.loudness if x]
         is_even = bool(peaks) and 2 * min(peaks) > np.median(peaks)
         is_dear = is_even and self.source.size > _CHEAP_BYTES
         if is_dear or not (more and samples.held_out and result.outputs and judge.sqnr_steers):

@@ -20,7 +20,7 @@ from quantize_cli.support.lazy import chain
 from quantize_cli.tasks.judge import Judge
 from quantize_cli.tasks.signal import Louder
 from quantize_cli.tasks.task import Task, TaskSetup
-from quantize_cli.verdict.loudness import Peaks, louder_samples
+from quantize_cli.verdict.loudness import Loudness, louder_samples
 from quantize_cli.verify.stand_in import reference_arithmetic
 
 
@@ -32,7 +32,7 @@ class Trials:
     setup: TaskSetup
     task: Task[Any] | None
     holds_sqnr: bool
-    peaks: Peaks
+    loudness: Sequence[Loudness]
     """Of all the run's samples."""
     metric: Metric | None = None
     decisions: Collection[str] = ()
@@ -69,7 +69,7 @@ class Trials:
         """One sample can ruin an SQNR, but costs an agreement only its own share."""
         is_needed = self.task is None or self.holds_sqnr
         return list(
-            louder_samples(self.samples, self.samples.peaks, self.peaks) if is_needed else ()
+            louder_samples(self.samples, self.samples.loudness, self.loudness) if is_needed else ()
         )
 
     @cached_property

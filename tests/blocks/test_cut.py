@@ -37,7 +37,7 @@ def test_cuts_fall_where_one_tensor_crosses():
 
 
 def test_a_large_model_is_never_whole_in_a_session_before_the_check(monkeypatch):
-    whole, opened, start = run(residual_cnn(), min_sqnr=56), [], Session.__init__
+    whole, opened, start = run(residual_cnn(), min_sqnr=53), [], Session.__init__
 
     def noting(self, model, *args, **options):
         if isinstance(model, ir.Model) and (count := sum(map(is_layer, model.graph))):
@@ -47,7 +47,7 @@ def test_a_large_model_is_never_whole_in_a_session_before_the_check(monkeypatch)
     monkeypatch.setattr("quantize_cli.blocks.cut.BLOCK_BYTES", 5000)
     monkeypatch.setattr(session.Session, "__init__", noting)
     monkeypatch.setattr("quantize_cli.stages.verify._obey_rules", lambda *_: opened.append("check"))
-    by_blocks = run(residual_cnn(), min_sqnr=56)
+    by_blocks = run(residual_cnn(), min_sqnr=53)
     assert max(opened[: opened.index("check")]) <= 3
-    assert by_blocks.result.sqnr_db == pytest.approx(whole.result.sqnr_db, abs=3)
+    assert by_blocks.result.sqnr_db == pytest.approx(whole.result.sqnr_db, abs=1)
     assert any(layer.raised for layer in by_blocks.result.layers)

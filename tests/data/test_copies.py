@@ -18,8 +18,9 @@ def test_the_frames_of_a_scene_are_one(shape, noise):
     assert distinct(frames + noise * RNG.normal(size=frames.shape)) == 10
 
 
-def test_texts_that_differ_in_a_word_are_one():
-    texts = RNG.integers(5000, size=(20, 128)).repeat(3, axis=0)
+@pytest.mark.parametrize("seed", range(5))
+def test_texts_that_differ_in_a_word_are_one(seed):
+    texts = np.random.default_rng(seed).integers(5000, size=(20, 128)).repeat(3, axis=0)
     texts[:, 50] = np.arange(60)
     assert distinct(texts) == 20
 

@@ -156,3 +156,12 @@ def test_the_report_plots_the_frontier_through_the_chosen_point():
     finest = max(result.frontier, key=lambda point: point.closeness_db)
     assert finest.closeness_db > chosen.closeness_db + 3 and finest.size_bytes > chosen.size_bytes
     assert "The frontier" in (page := render_html([result])) and ">chosen<" in page
+
+
+def test_a_floor_that_the_check_finds_missed_gets_a_second_allocation():
+    n = net()
+    model, samples = n.done(n.dense(n.relu(n.dense(n.input("x", (16, 32))))), (16, 32))
+    positive = [{"x": np.abs(feed["x"])} for feed in samples[:16]]
+    done = run((model, positive), eval_data=samples[16:])
+    assert done.result.data.looks == 2 and done.result.floor.passed
+    assert any(layer.raised for layer in done.result.layers)

@@ -31,8 +31,8 @@ def test_quiet_samples_are_judged_by_their_own_signal_alone_or_in_a_batch(shape)
     assert abs(quality.sqnr_db) < 3 and quality.pooled_sqnr_db > 38
 
 
-@pytest.mark.parametrize(("under_db", "low_db"), [(1, 40), (4, 36)])
-def test_the_low_end_counts_a_tail_that_may_be_a_finding_on_other_samples(under_db, low_db):
+@pytest.mark.parametrize(("under_db", "lower_db"), [(1, 0), (4, 4)])
+def test_the_low_end_counts_a_tail_that_may_be_a_finding_on_other_samples(under_db, lower_db):
     exact = noise(32, 1, 64)
     exact[::8] /= 100
     found = 1.01 * exact
@@ -40,7 +40,8 @@ def test_the_low_end_counts_a_tail_that_may_be_a_finding_on_other_samples(under_
     reference, answers = ([{"y": y} for y in side] for side in (exact, found))
     (quality,) = Signal(reference, [{}] * 32).qualities(answers)
     assert quality.sqnr_db == pytest.approx(40, abs=0.01)
-    assert quality.low_db == pytest.approx(low_db, abs=0.01)
+    (even,) = Signal(reference, [{}] * 32).qualities({"y": 1.01 * y} for y in exact)
+    assert quality.low_db == pytest.approx(even.low_db - lower_db, abs=0.01)
 
 
 def test_a_short_answer_is_quiet_only_if_its_input_is():
