@@ -95,7 +95,9 @@ def speed_gate(folder: Path, seeds: int) -> Record:
     write_classifier(source := folder / "wide.onnx", 0, 1024)
     x = rows("gaussian", 64, 0)
     other = Path(str(quantize_cli.quantize(source, x, effort="fast").output))
-    speeds = [quantize_cli.compare(source, other, [{"x": x}]).speed for _ in range(seeds)]
+    speeds = [
+        quantize_cli.compare(source, other, [{"x": x}], min_speedup=1).speed for _ in range(seeds)
+    ]
     speedups, lows = np.array([(x.speedup, x.low) for x in speeds if x]).T
     shares = (100 * np.mean(lows >= np.median(speedups) / x) for x in (HAIR, 1.25))
     named = dict(zip(("false passes %", "passes with room %"), map(float, shares), strict=True))

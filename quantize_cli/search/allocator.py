@@ -51,7 +51,7 @@ def allocated(start: Allocation, runs: Runs, blocks: int | None = None) -> Alloc
         return replace(allocated(given, runs), safer=None)
 
     # What the check misses in a pruned model, it misses for the pruning.
-    again = None if has_limits or runs.excess(chosen) > 1 or runs.trials.decisions else safer
+    again = None if runs.excess(chosen) > 1 or runs.trials.decisions else safer
     return replace(chosen, alone_db=alone, runs=runs.count, frontier=frontier, safer=again)
 
 

@@ -10,7 +10,7 @@ from quantize_cli.numerics.masks import HUGE
 from quantize_cli.numerics.tensors import Array, Feed
 
 Loudness = Mapping[str, Array]
-"""For each float input of a sample: its largest magnitude, and its root mean square."""
+"""For each float input of a sample: its largest magnitude, and its power."""
 _LEAST_SAMPLES = 8
 _STEPS = 4
 _RAREST = 1 / 50  # Of one sample in all those at hand.
@@ -21,8 +21,7 @@ _LONG_TAIL = 1.5  # Times the loudest feed. A shorter tail is clipped too little
 def loudness_of(feed: Feed) -> Loudness:
     floats = {name: x.ravel() for name, x in feed.items() if x.dtype.kind == "f" and x.size}
     return {
-        name: np.array([max(x.max(), -x.min()), np.einsum("i,i->", x, x, dtype=float) / x.size])
-        ** [1, 0.5]
+        name: np.array([max(x.max(), -x.min()), np.square(x, dtype=float).mean()])
         for name, x in floats.items()
     }
 

@@ -20,7 +20,7 @@ def test_samples_of_uneven_size_stand_for_louder_ones(shape):
 
 
 def test_chance_peaks_in_plain_noise_are_no_tail():
-    assert not any(louder(np.random.default_rng(x).normal(size=(24, 512))) for x in range(100))
+    assert not any(louder(np.random.default_rng(x).normal(size=(24, 2048))) for x in range(100))
 
 
 def test_pictures_are_not_scaled_past_their_range():
