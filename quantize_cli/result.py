@@ -122,6 +122,8 @@ class Agreement:
     """`--min-agreement`, or else the task's default."""
     figures: Mapping[str, float] = field(default_factory=dict)
     """Other measures, such as the KL divergence."""
+    expected: float = math.nan
+    """On further samples. Where a task has margins, they tell that better than a small count."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from quantize_cli.graph.save import size_on_disk
 from quantize_cli.numerics.affine import decibels
 from quantize_cli.plan.costs import time_of
-from quantize_cli.search.cost_table import HARM, CostTable, offers_of
+from quantize_cli.search.cost_table import HARM, NEAR_ENOUGH, CostTable, offers_of
 from quantize_cli.search.harm import HarmMeter, guessed
 from quantize_cli.search.options import MODEL_OPTIONS
 from quantize_cli.search.quantizer import Allocation
@@ -79,7 +79,7 @@ def _with_model_options(best: Allocation, runs: Runs) -> Allocation:
 
 def _cheapest(table: CostTable, runs: Runs) -> Allocation:
     """That holds the goal, or else the nearest to it. The runs so far correct the estimates."""
-    missed, held, cost = table.start, None, table.cost
+    missed, held, cost, tried = table.start, None, table.cost, [table.start]
     # Short of a gate nothing is written, so only a floor has a reason to keep the weights small.
     last_resort = table.nearest(math.inf, may_grow=runs.goal.is_gate)
     for left in track(range(runs.check.recipe.effort.trials)[::-1], "confirming"):
@@ -101,7 +101,9 @@ def _cheapest(table: CostTable, runs: Runs) -> Allocation:
         if point.is_like(missed):
             break
         held, missed = (point, missed) if runs.excess(point) <= 1 else (held, point)
-    return held or missed
+        tried.append(point)
+    least = min(map(runs.excess, tried))
+    return held or min((x for x in tried if runs.excess(x) <= NEAR_ENOUGH * least), key=cost)
 
 
 def _most_faithful(table: CostTable, runs: Runs, default: Allocation) -> Allocation:

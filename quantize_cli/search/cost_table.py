@@ -24,7 +24,7 @@ _PRICES = (1, 1), (1, 0.02), (0.02, 1)  # Of time and size. Each pair gives a fr
 _SURE_GAIN = 1.1  # The times are off by about this much, so it takes this to act on them.
 _SURE_IN_A_MIX = 1.3  # The best of many mixes is also the one whose time is most underrated.
 _RUNG = 1e-6  # Of the time. No step is free, so that of two equal ones the lower is taken.
-_NEAR_ENOUGH = 1.07  # Times the least harm, or 0.3 dB.
+NEAR_ENOUGH = 1.07  # Times the least harm, or 0.3 dB.
 
 
 def offers_of(start: Allocation, precisions: Sequence[str], reason: str) -> Offers:
@@ -80,7 +80,7 @@ class CostTable:
         fits = figures[:, SIZE] <= self._most_size(np.inf if may_grow else 1)
         fits &= costs <= max(most_cost, costs[fits].min())
         return self._least(
-            costs, fits & (figures[:, HARM] <= _NEAR_ENOUGH * figures[fits, HARM].min())
+            costs, fits & (figures[:, HARM] <= NEAR_ENOUGH * figures[fits, HARM].min())
         )
 
     def most_faithful(self, limits: Array) -> Allocation:

@@ -108,10 +108,11 @@ class Judge:
             return None, ()
         tallies = self._tallies(answers)
         total, floor = total_of(tallies), task.floor if floor is None else floor
-        found, figures = Estimate(math.nan, math.nan, math.nan), {}
+        found, figures, expected = Estimate(math.nan, math.nan, math.nan), {}, math.nan
         if total.units:
             found, figures = self._agreement(tallies, task.share, True), task.figures(total)
-        counted = round(total.units), task.unit, floor, figures
+            expected = 100 * task.forecast(total)(total)
+        counted = round(total.units), task.unit, floor, figures, expected
         agreement = Agreement(task.name, task.measure, found.value, found.low, found.high, *counted)
         return agreement, tuple(self._exhibits(task, tallies, answers, places))
 

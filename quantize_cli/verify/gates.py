@@ -47,7 +47,7 @@ def excess_of(result: Result) -> float:
     A gate needs all of its interval. A floor is not slowed down for more than is sure.
     """
     shares = [0.0]
-    for gate in filter(None, (*result.gates, result.floor)):
+    for gate in filter(None, (*result.gates, result.floor if result.next_step else None)):
         wanted, is_floor = Requirement(gate.name, gate.limit), gate is result.floor
         end = (min if is_floor else max)(map(wanted.fault, (gate.low, gate.high)))
         share = end / max(wanted.fault(gate.limit), 1e-30)

@@ -15,7 +15,7 @@ from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.targets import Format
 from quantize_cli.recipe.options import Gates
 from quantize_cli.recipe.resolve import Recipe, idle_options
-from quantize_cli.result import LayerReport, Result
+from quantize_cli.result import Agreement, Gate, LayerReport, Result
 from quantize_cli.tasks.task import Task
 from quantize_cli.verdict.requirement import Requirement
 from quantize_cli.verify.check import Check
@@ -73,13 +73,11 @@ def _with_floor(result: Result, recipe: Recipe) -> Result:
         *(("min-agreement", found.floor) if found else ("min-sqnr", recipe.gates.floor_db))
     )
     floor, notes = judged(result, wanted), result.notes
-    if math.isnan(floor.measured) or wanted.allows(floor.measured):
-        if floor.needed:
-            notes = (
-                f"The floor seems held, but about {floor.needed:,} checked samples would tell.",
-                *notes,
-            )
-        return replace(result, floor=floor, notes=notes)
+    if math.isnan(floor.measured) or _seems_held(floor, found):
+        by = f" by the answers' margins, which point to {found.expected:.1f}%" if found else ""
+        held = "The floor seems held" + by * (floor.measured < floor.limit)
+        note = f"{held}, but about {floor.needed or 0:,} checked samples would tell."
+        return replace(result, floor=floor, notes=(note, *notes) if floor.needed else notes)
     steps = (
         (result.output, None),  # Another tool's file.
         (result.pruning, "keep more tokens"),
@@ -96,6 +94,12 @@ def _with_floor(result: Result, recipe: Recipe) -> Result:
         ),
     )
     return replace(result, floor=floor, next_step=next(step for applies, step in steps if applies))
+
+
+def _seems_held(floor: Gate, found: Agreement | None) -> bool:
+    """Among a few answers, one or two more than the floor allows may change by chance."""
+    expected = [found.expected] if found and floor.outcome == "undecided" else []
+    return any(map(Requirement(floor.name, floor.limit).allows, (floor.measured, *expected)))
 
 
 def _size(result: Result) -> Iterator[str]:
@@ -170,7 +174,7 @@ def _by_task(result: Result, task: Task[Any], gates: Gates) -> Iterator[str]:
             f"The float model gives no {found.unit} on any sample, so there is no evidence that "
             "the result is right. Check the preprocessing, and give samples on which it responds."
         )
-    elif result.floor and not Requirement("min-agreement", found.floor).allows(found.percent):
+    elif result.floor and not _seems_held(result.floor, found):
         doubt = f" More samples may put it as high as {found.high:.1f}%." * (
             found.high > found.floor
         )

@@ -49,5 +49,6 @@ def test_a_large_model_is_never_whole_in_a_session_before_the_check(monkeypatch)
     monkeypatch.setattr("quantize_cli.stages.verify._obey_rules", lambda *_: opened.append("check"))
     by_blocks = run(residual_cnn(), min_sqnr=53)
     assert max(opened[: opened.index("check")]) <= 3
-    assert by_blocks.result.sqnr_db == pytest.approx(whole.result.sqnr_db, abs=1)
+    found, wanted = ([x.harm_db for x in done.result.layers] for done in (by_blocks, whole))
+    assert by_blocks.result.status == "ok" and found == pytest.approx(wanted, abs=1)
     assert any(layer.raised for layer in by_blocks.result.layers)

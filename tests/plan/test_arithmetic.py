@@ -29,5 +29,5 @@ def fourier_features(n):
 @pytest.mark.parametrize("build", [expectation_over_bins, homography, anchors, fourier_features])
 def test_positions_and_coordinates_stay_exact_and_the_learned_layers_do_not(build):
     n = net()
-    *learned, last = run(n.done(build(n), None), effort="fast").precisions
+    *learned, last = run(n.done(build(n), None), effort="fast", form="qdq").precisions
     assert (set(learned), last) == ({"int8"}, "float")

@@ -71,3 +71,10 @@ def test_a_format_that_cannot_hold_the_floor_says_so_first(model):
     result = run((model, rows("gaussian", 256, 0)), task="classify", weights="int4").result
     first = render_text([result], color=False, verbose=False).splitlines()[0]
     assert result.exit_code == 0 and first.startswith("Under its quality floor (use 8-bit weights")
+
+
+def test_a_count_that_is_under_the_floor_by_chance_costs_no_second_try(model):
+    found = (run((model, rows("gaussian", 96, x)), task="classify").result for x in range(40))
+    result = next(x for x in found if x.agreement.percent < 98 < x.agreement.expected)
+    assert result.data.looks == 1 and result.next_step is None and "right" not in result.unmet
+    assert any("seems held by the answers' margins" in note for note in result.notes)

@@ -233,7 +233,7 @@ class _OutputTally:
 def sqnr_of(powers: Array, proves: bool = True, miss: Array | None = None) -> Estimate:
     """From rows of signal and noise. Noise is skewed, so a few samples rarely hold the worst."""
     signal, noise = powers.sum(axis=0) / max(len(powers), 1)
-    unseen = np.array([signal, max(3 * noise, 2 * powers[:, 1].max(initial=0))])
+    unseen = np.array([signal, max(3 * noise, 2 * powers[:, 1].max(initial=0) - noise)])
     return estimate(powers, _decibels, proves, unseen if miss is None else miss)
 
 
