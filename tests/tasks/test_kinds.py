@@ -133,6 +133,14 @@ def test_a_rotation_of_all_vectors_keeps_every_neighbour():
     assert (found.percent, found.count) == (100, 600) and found.figures["cosine"] < 0.5
 
 
+def test_one_vector_that_moves_far_does_not_outweigh_all_others():
+    exact = draws(60, (1, 24))
+    near = [y + slip / 100 for y, slip in zip(exact, draws(60, (1, 24), seed=1), strict=True)]
+    judge = judge_of("embed", exact)
+    even, uneven = (judge.standing(named(x)) for x in (near, [-exact[0], *near[1:]]))
+    assert even.closeness_db - 1 < uneven.closeness_db < even.closeness_db
+
+
 def test_mean_iou_counts_each_class_alike():
     exact = np.zeros((1, 16, 16), np.int64)
     exact[0, :4, :4] = 1

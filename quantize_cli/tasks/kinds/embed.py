@@ -27,6 +27,7 @@ from quantize_cli.tasks.task import Tally, Task, TaskSetup
 
 NEIGHBOURS = 10
 _MOST_PROBES = 1024  # Each is compared with every sample, and more narrow the interval little.
+_FAR = 10  # Times the usual loss. A vector that moves further has no more neighbours to lose.
 _POOLINGS: Mapping[str, Callable[[Array], Array]] = {
     "cls": lambda tokens: tokens[0],
     "mean": lambda tokens: tokens.mean(axis=0),
@@ -88,6 +89,8 @@ class Embed(Task[Array]):
         """Each sample's neighbours are sought among the others, by each model's own vectors."""
         exact, found = map(np.array, zip(*pairs, strict=True))
         tallies = super().tallies(zip(exact, found, strict=True))
+        most = _FAR * float(np.median([x.loss for x in tallies])) or np.inf
+        tallies = [x._replace(loss=min(x.loss, most)) for x in tallies]
         distinct = np.sort(np.unique(exact, axis=0, return_index=True)[1])  # Copies only tie.
         # Among few samples, ten neighbours would be the same ones by chance.
         count = min(NEIGHBOURS, (len(distinct) + 2) // 5)
