@@ -14,7 +14,7 @@ from quantize_cli.graph.edit import constant, input_at, is_op
 from quantize_cli.graph.rewrite import operand
 from quantize_cli.numerics.tokens import TokenScale
 from quantize_cli.plan.layers import Layer
-from quantize_cli.plan.types import RoundedLayer, RoundedWeight
+from quantize_cli.plan.types import RoundedLayer, RoundedWeight, SecondPart
 
 
 def write_layers(
@@ -24,6 +24,7 @@ def write_layers(
         layer, choice, node = layers[name], writer.plan.choices[name], writer.nodes[name]
         if layer.kind == "table":
             if choice.spec.stores_only:
+                _add_second_part(writer, node, None if numbers.tie else numbers.second_part)
                 _write_table(writer, node, numbers, rounded)
             continue
         _write_bias(writer, layer, numbers)
@@ -121,6 +122,13 @@ def _split_gemm(writer: Writer, node: ir.Node) -> None:
     node.resize_inputs(2)
     if bias is not None:
         writer.after(node).intercept(node.outputs[0], lambda y: writer.op("Add", y, bias))
+
+
+def _add_second_part(writer: Writer, node: ir.Node, part: SecondPart | None) -> None:
+    if part is not None:
+        places = writer.before(node).op("Gather", part.places, node.inputs[1])
+        rows = writer.op("Gather", writer.stored_weight(part.rows), places)
+        writer.after(node).intercept(node.outputs[0], lambda y: writer.op("Add", y, rows))
 
 
 def _write_table(

@@ -16,7 +16,7 @@ class PrecisionSpec:
     """The share of its int8 noise that a layer is assumed to keep, where that is not measured."""
     option: tuple[str, str] | None = None
     """The option and value that ask for it for the whole model."""
-    suits: Literal["any", "dense", "lstm", "kernels"] = "any"
+    suits: Literal["any", "dense", "lstm", "table", "kernels"] = "any"
     """Every weighted layer, one kind only, or those with an integer kernel on the target."""
     input_scales: Literal["static", "per-token", "dynamic"] | None = None
     """How the layer's input is quantized. With None it stays in float."""
@@ -26,6 +26,8 @@ class PrecisionSpec:
     """Whether its codes are narrow floats, and not integers."""
     blocks: bool = False
     """Whether each block of weights shares a scale, and not each output channel."""
+    two_parts: bool = False
+    """Whether a second table refines the rows that 8 bits serve worst."""
     opset: int = 13
     """Per-channel scales came with opset 13; 16 bits, 4 bits and blocks with 21."""
     needs_own_operators: bool = False
@@ -73,6 +75,8 @@ _ROWS = (
                   needs_own_operators=True, label="integer LSTM"),
     PrecisionSpec("weights", "stored", rank=3, noise_left=0.1, option=("mode", "weights"),
                   label="float with 8-bit weights"),
+    PrecisionSpec("two-part", "stored", rank=4, noise_left=0.1, suits="table", two_parts=True,
+                  label="8-bit table in two parts"),
     PrecisionSpec("int8-blocks", "blocks", rank=2, noise_left=0.15, suits="dense", blocks=True,
                   needs_own_operators=True, label="int8 in blocks"),
     PrecisionSpec("int4", "blocks", option=("weights", "int4"), suits="dense", weight_bits=4,

@@ -99,6 +99,15 @@ class Tie:
 
 
 @dataclass(frozen=True)
+class SecondPart:
+    """Rows that are added to some of a table's."""
+
+    places: Array
+    """For each row of the table, the one here."""
+    rows: RoundedWeight
+
+
+@dataclass(frozen=True)
 class RoundedLayer:
     weights: tuple[RoundedWeight, ...]
     sqnr_db: float
@@ -106,3 +115,4 @@ class RoundedLayer:
     token_scale: TokenScale | None = None
     tie: Tie | None = None
     refinements: tuple[str, ...] = ()
+    second_part: SecondPart | None = None

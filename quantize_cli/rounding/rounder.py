@@ -22,6 +22,7 @@ from quantize_cli.plan.tied_weights import table_mirrors, tie_tables
 from quantize_cli.plan.types import Choices, RoundedLayer, RoundedWeight
 from quantize_cli.rounding.bias_correction import Rounding, round_blind, round_for_rows
 from quantize_cli.rounding.gptq import round_with_feedback
+from quantize_cli.rounding.peaky_rows import second_part
 from quantize_cli.support.lazy import Memo
 from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
@@ -121,7 +122,11 @@ class Rounder:
             input_db = ranges.of(layer.input, precision.static_bits).sqnr_db
             sqnr_db = -10 * float(np.log10(10 ** (-sqnr_db / 10) + 10 ** (-input_db / 10)))
         bias = _corrected_bias(layer, roundings[0])
-        return RoundedLayer(tuple(weights), sqnr_db, bias, token_scale, None, _kept(roundings[0]))
+        second = (
+            second_part(layer.weight.tensor.numpy(), weights[0]) if precision.two_parts else None
+        )
+        kept = _kept(roundings[0])
+        return RoundedLayer(tuple(weights), sqnr_db, bias, token_scale, None, kept, second)
 
     def _with_feedback(
         self, key: object, matrix: Array, grid: WeightGrid, rows: Array, positions: int = 1
