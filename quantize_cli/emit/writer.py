@@ -11,7 +11,7 @@ from quantize_cli.calibrate.ranges import Ranges
 from quantize_cli.graph.edit import Builder, name_of
 from quantize_cli.graph.rewrite import move_initializer
 from quantize_cli.graph.store import fingerprint
-from quantize_cli.numerics.affine import FLOATS, quantize
+from quantize_cli.numerics.affine import FLOATS, exact_factors, quantize
 from quantize_cli.numerics.masks import HUGE, SOFT_MASK
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.types import Plan, RoundedWeight
@@ -91,7 +91,8 @@ class Writer(Builder):
             # A power of two of steps gives a scalar back exactly, as an exponent must be.
             steps = (self.ranges.grid(bits).highest + 1) // 2
             return (high - low) / steps, steps if low < 0 and not self.target.symmetric else 0
-        return self.ranges.fit(low, high, bits)
+        are_exact = values.size > 1 and high <= 1 and np.array_equal(values, exact_factors(values))
+        return self.ranges.fit(low, 1 if are_exact else high, bits)
 
     def quantized_constant(self, values: Array, bits: int) -> ir.Value:
         scale, zero_point = self.constant_parameters(values, bits)

@@ -77,3 +77,8 @@ def decibels(signal: float, noise: float) -> float:
 def noise_of(sqnr_db: float) -> float:
     """Noise power over signal power."""
     return float(10 ** (-sqnr_db / 10))
+
+
+def exact_factors(factors: Array) -> Array:
+    """Rounded up to 255ths, which a range from 0 to 1 holds exactly in both 8 and 16 bits."""
+    return np.asarray(np.ceil(255 * factors - 1e-3).clip(1, 255) / 255, np.float32)

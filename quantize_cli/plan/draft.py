@@ -10,6 +10,7 @@ from quantize_cli.graph.edit import name_of
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.choose import apply_overrides
 from quantize_cli.plan.costs import CostModel
+from quantize_cli.plan.flat_tails import Span
 from quantize_cli.plan.layers import Layer, find_layers
 from quantize_cli.plan.overrides import Overrides
 from quantize_cli.plan.placement import place
@@ -41,6 +42,8 @@ class Draft:
     unsafe_in_half: frozenset[str] = frozenset()
     """The tensors that would overflow or vanish in float16."""
     rescalings: Rescalings = field(default_factory=dict)
+    spans: Mapping[str, Span] = field(default_factory=dict)
+    """Of the tensors whose flat tails rescaling has moved."""
 
     def rewritten(self, model: ir.Model, refinements: Mapping[str, int]) -> Self:
         counts = {**self.refinements, **refinements}

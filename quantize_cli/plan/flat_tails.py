@@ -9,27 +9,18 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import attribute, constant, is_op, name_of, sole_reader
+from quantize_cli.graph.edit import is_op, name_of
 from quantize_cli.graph.fusion.spelled_out import gelu_around
 from quantize_cli.graph.rewrite import nodes_of
-from quantize_cli.plan.placement import clamp_bounds
+from quantize_cli.graph.self_gates import hard_sigmoid_span, self_gate
 
 Span: TypeAlias = tuple[float, float]
 
-_SILU_FLAT = -7.0  # From here on it is under 0.007, and an 8-bit gate is exactly 0.
 _GELU = -4, math.inf
-
-
-def _hard_sigmoid(node: ir.Node) -> Span:
-    slope, offset = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
-    return (-offset / slope, (1 - offset) / slope) if slope > 0 else (-math.inf, math.inf)
-
-
-_SPANS: Mapping[str, Callable[[ir.Node], Span]] = {
+_SPANS: Mapping[str, Callable[[ir.Node], Span | None]] = {
     "Sigmoid": lambda _: (-10, 10),  # Further than a gate needs, since small scores are ranked.
-    "HardSigmoid": _hard_sigmoid,
+    "HardSigmoid": hard_sigmoid_span,
     "Tanh": lambda _: (-4, 4),
-    "HardSwish": lambda _: (-3, math.inf),
     "Gelu": lambda _: _GELU,
 }
 
@@ -47,20 +38,4 @@ def _span_of(x: ir.Value) -> Span | None:
     match [node for node in x.consumers() if not is_op(node, "Shape")]:
         case [only] if is_op(only, *_SPANS):
             return _SPANS[only.op_type](only)
-        case [one, other]:
-            gate, product = (other, one) if is_op(one, "Mul") else (one, other)
-            low = _closing_point(gate, product) if is_op(product, "Mul") else None
-            return None if low is None else (low, math.inf)
-    return None
-
-
-def _closing_point(gate: ir.Node, product: ir.Node) -> float | None:
-    """Where x times a gate of x has fallen to 0."""
-    after = sole_reader(gate.outputs[0])
-    if after is product and is_op(gate, "Sigmoid", "HardSigmoid"):
-        return _SILU_FLAT if is_op(gate, "Sigmoid") else _hard_sigmoid(gate)[0]
-    if after is None or not is_op(gate, "Add") or sole_reader(after.outputs[0]) is not product:
-        return None
-    offset, bounds = constant(gate.inputs[1]), clamp_bounds(after)
-    closes = offset is not None and offset.size == 1 and bounds is not None and bounds[0] == 0
-    return -float(offset.item()) if closes and offset is not None else None
+    return (gate.span[0], math.inf) if (gate := self_gate(x)) else None

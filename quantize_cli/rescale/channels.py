@@ -12,7 +12,8 @@ from quantize_cli.calibrate.rows import RowSample
 from quantize_cli.drivers.tapping import Pass
 from quantize_cli.graph.edit import Builder, is_op, name_of, remove_unused
 from quantize_cli.graph.passes.duplicates import merge_duplicates
-from quantize_cli.numerics.affine import Grid
+from quantize_cli.graph.rewrite import operand
+from quantize_cli.numerics.affine import Grid, exact_factors
 from quantize_cli.numerics.weights import spread_columns
 from quantize_cli.plan.choose import weight_format
 from quantize_cli.plan.costs import CostModel, per_token_values
@@ -20,11 +21,13 @@ from quantize_cli.plan.draft import Draft
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.tied_weights import table_mirrors
 from quantize_cli.plan.types import Plan
-from quantize_cli.rescale.equalization import ChannelGroup, find_groups
+from quantize_cli.rescale.equalization import Gated, find_groups
 from quantize_cli.rescale.fold import fold_scale, fold_shift
+from quantize_cli.rescale.group import ChannelGroup
 from quantize_cli.rescale.profile import profile
 from quantize_cli.rescale.shift_sites import shift_sites
 from quantize_cli.rescale.smoothquant import Consumer, Extremes, Prices, Rescaling, choose_rescaling
+from quantize_cli.rescale.through_gates import pass_gates, telling
 from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
 
@@ -47,6 +50,7 @@ class Setup:
     per_token: bool
     costs: CostModel
     made_up: bool
+    gated: Gated
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
@@ -80,11 +84,11 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
     fixed = {x for name in draft.overrides.tensors for x in (name, setup.plan.shared.get(name))}
     groups = [
         group
-        for group in find_groups(model, setup.layers)
+        for group in find_groups(model, setup.layers, setup.gated)
         if group.readers and not any(name_of(value) in fixed for value in _changed(group))
     ]
     channels = {
-        name_of(value): (group.axes[value], group.channels)
+        name_of(value): (group.axes[value], group.widths[value])
         for group in groups
         for value in (*_inputs(group), *_upstream(group, setup), *group.ceilings)
     }
@@ -98,10 +102,16 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
     )
     found = dict(zip(distinct, track(chosen, "smoothing", len(distinct)), strict=True))
     rescalings = [(group, found[_leaders(group, setup)]) for group in groups]
+    readers_of = [
+        (node, rescaling.of(group.places[operand(node, 0)]))
+        for group, rescaling in rescalings
+        for node in group.readers
+    ]
     builder, sites = Builder(model), [shift_sites(group) for group in groups]
-    for group, (scale, *_) in rescalings:
-        if scale is not None:
-            fold_scale(group, scale, builder)
+    scaled = [(group, scale) for group, (scale, *_) in rescalings if scale is not None]
+    for group, factors in scaled:
+        fold_scale(group, factors, builder)
+    spans = dict(x for group, scale in scaled for x in pass_gates(group, scale, extremes, builder))
     # Shifts come last, because one may add a bias that no group knows of.
     for (group, (scale, shift, *_)), found_sites in zip(rescalings, sites, strict=True):
         if shift is not None:
@@ -110,7 +120,6 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
     if any(layer.follows for layer in draft.layers.values()):
         merge_duplicates(model)  # Branch copies were rescaled alike, each into a copy of its own.
         remove_unused(model)
-    readers_of = [(node, rescaling) for group, rescaling in rescalings for node in group.readers]
     counts = Counter(
         "equalization" if is_op(node, "Conv") else "smoothing"
         for node, rescaling in readers_of
@@ -121,6 +130,7 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
     return replace(
         draft.rewritten(model, counts),
         per_token=sure,
+        spans=spans,
         per_token_helps=helps - sure,
         rescalings={name_of(node): (r.scale, r.shift) for node, r in readers_of},
     )
@@ -154,7 +164,8 @@ def _choose(
     if any(x.name not in extremes for x in (*_inputs(group), *upstream, *group.ceilings)):
         return Rescaling()
     fmt, readers = setup.draft.format, []
-    for layer in (setup.layers[name_of(node)] for node in group.readers):
+    for node in group.readers:
+        layer, source = setup.layers[name_of(node)], operand(node, 0)
         if (rows := sample.of(layer)) is None:
             return Rescaling()
         matrix = layer.weight.matrix()
@@ -167,7 +178,8 @@ def _choose(
                 layer.weight.positions,
                 # Columns are evened out afterwards, where the target has no scale for each.
                 replace(form, per_tensor=fmt.per_tensor),
-                extremes[layer.input],
+                telling(group, source, extremes),
+                group.places[source],
                 layer.kind == "dense",
                 layer.name in setup.tied,
                 # Biases are corrected only from real samples.
@@ -176,12 +188,17 @@ def _choose(
         )
     # A channel may grow to half of its ceiling, which leaves room for data not yet seen.
     room = [
-        2 * extremes[name_of(x)].high.max(axis=0) / limit for x, limit in group.ceilings.items()
+        2 * telling(group, x, extremes).high.max(axis=0) / limit
+        for x, limit in group.ceilings.items()
     ]
     least = np.minimum(np.max(room, axis=0), 1) if room else None
-    inherited = [extremes[name_of(value)] for value in upstream]
+    inherited = [telling(group, value, extremes) for value in upstream]
     grid = Grid(fmt.simulated_bits or fmt.precision.input_bits, fmt.target.symmetric)
-    return choose_rescaling(readers, inherited, least, _prices(group, setup), setup.strengths, grid)
+    prices = _prices(group, setup)
+    found = choose_rescaling(readers, inherited, least, prices, setup.strengths, grid)
+    if found.scale is None or setup.gated != "through" or not group.gates:
+        return found
+    return found._replace(scale=exact_factors(found.scale))
 
 
 def _prices(group: ChannelGroup, setup: Setup) -> Prices:
@@ -195,10 +212,11 @@ def _prices(group: ChannelGroup, setup: Setup) -> Prices:
     readers = [setup.layers[name_of(node)] for node in group.readers]
     outputs = sum(layer.parameters for layer in readers) / group.channels
     tokens = alone and setup.per_token and outputs < _VOCABULARY_HEAD * group.channels
+    gated = sum(group.widths[gate.product.outputs[0]] for gate in group.gates.values())
     new_biases = one_pass * sum(x.parameters for x in readers if not x.takes_bias) / group.channels
     shift = 0 if alone and shift_sites(group) else over_inputs if shifts else None
     return Prices(
-        scale=0 if group.folds else over_inputs,
+        scale=one_pass * gated if group.folds else over_inputs,
         shift=None if shift is None else shift + new_biases,
         per_token=one_pass * per_token_values(group.channels, outputs) if tokens else None,
     )

@@ -9,11 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, name_of, remove_unused
+from quantize_cli.numerics.affine import exact_factors
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.draft import Draft
 
-_STEPS = 255
-"""Factors in 255ths are exact in both 8 and 16 bits."""
 _WORTHWHILE = 0.25
 """The Mul must leave at most this share of the weights' error."""
 
@@ -26,7 +25,7 @@ def even_out_columns(draft: Draft) -> Draft:
             continue
         weight = layer.weight.tensor.numpy()
         peaks = np.abs(weight).max(axis=0)
-        factors = np.ceil(_STEPS * peaks / (peaks.max() + 1e-30)).clip(1, _STEPS) / _STEPS
+        factors = exact_factors(peaks / (peaks.max() + 1e-30))
         if np.mean(np.square(factors)) > _WORTHWHILE:
             continue
         last = nodes[layer.name]

@@ -6,26 +6,27 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder
-from quantize_cli.graph.rewrite import constant_operand
+from quantize_cli.graph.rewrite import constant_operand, operand
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.layers import Layer, layer_of
-from quantize_cli.rescale.equalization import ChannelGroup
+from quantize_cli.rescale.group import ChannelGroup
 from quantize_cli.rescale.shift_sites import ShiftSite
 
 
 def fold_scale(group: ChannelGroup, scale: Array, builder: Builder) -> None:
     if not group.folds:
         _insert(group, "Mul", 1 / scale, builder)
+    of = {value: scale[places] for value, places in group.places.items()}
     for node, index in group.constants:
-        _set(node, index, constant_operand(node, index) / scale, builder)
+        _set(node, index, constant_operand(node, index) / of[node.outputs[0]], builder)
     for node in group.writers:
-        layer = _layer(node)
+        layer, scale = _layer(node), of[node.outputs[0]]
         shape = [-1 if axis == layer.weight.axis else 1 for axis in range(len(layer.weight.shape))]
         _set(node, 1, constant_operand(node, 1) / scale.reshape(shape), builder)
         if layer.bias is not None and layer.bias.node == node.name:
             _set(node, 2, constant_operand(node, 2) / scale, builder)
     for node in group.readers:
-        weight = _layer(node).weight
+        weight, scale = _layer(node).weight, of.get(operand(node, 0), scale)
         rows = np.tile(scale.reshape(weight.groups, -1), weight.positions)[:, :, None]
         _set(node, 1, weight.from_matrix(weight.matrix() * rows), builder)
 
@@ -54,7 +55,9 @@ def _insert(group: ChannelGroup, op_type: str, values: Array, builder: Builder) 
     changed: dict[object, ir.Value] = {}
     for node in group.readers:
         if node.graph not in changed:
-            changed[node.graph] = builder.before(node).op(op_type, node.inputs[0], values)
+            window = _layer(node).window
+            shaped = values.reshape(-1, *[1] * len(window.kernel if window else ()))
+            changed[node.graph] = builder.before(node).op(op_type, node.inputs[0], shaped)
         node.replace_input_with(0, changed[node.graph])
 
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import input_at, is_op, sole_reader
 from quantize_cli.graph.rewrite import float_constant, operand
-from quantize_cli.rescale.equalization import ChannelGroup
+from quantize_cli.rescale.group import ChannelGroup
 from quantize_cli.rescale.through_attention import path_to_result
 
 _ADDENDS = {"Add": (0, 1), "LayerNormalization": (2,)}

@@ -43,6 +43,11 @@ class Extremes(NamedTuple):
     rows: int
     """How many values of each channel were seen, in both halves."""
 
+    def among(self, places: Array, channels: int) -> "Extremes":
+        """Put at these places of so many channels. The others hold only zeros."""
+        low, high = (_scattered(x, places, channels) for x in (-self.low, self.high))
+        return Extremes(-low, high, self.rows)
+
 
 class Rescaling(NamedTuple):
     scale: Array | None = None
@@ -50,6 +55,10 @@ class Rescaling(NamedTuple):
     per_token: bool = False
     per_token_gain: float = 1.0
     """How many times lower the error would be with per-token scales, whatever they cost."""
+
+    def of(self, places: Array) -> "Rescaling":
+        """For these channels. A group with a shift has no others."""
+        return self if self.scale is None else self._replace(scale=self.scale[places])
 
     def extremes(self, before: Extremes) -> tuple[float, float]:
         shift = 0 if self.shift is None else self.shift
@@ -82,6 +91,9 @@ class Consumer:
     positions: int
     form: WeightFormat
     extremes: Extremes
+    """Of all the group's channels."""
+    places: Array
+    """Those of them that it reads."""
     by_row: bool
     """Whether each row's relative error counts, as it does for tokens, or the pooled error."""
     tied: bool = False
@@ -95,15 +107,21 @@ class Consumer:
 
     @property
     def allows_a_close_fit(self) -> bool:
-        return self.by_row and self.extremes.rows >= rows_to_fit(self.extremes.low.shape[1])
+        channels = self.extremes.low.shape[1]
+        reads_all = np.array_equal(self.places, np.arange(channels))
+        return self.by_row and reads_all and self.extremes.rows >= rows_to_fit(channels)
 
     def spread(self, channels: Array) -> Array:
         """From a value for each channel to one for each row of the matrix: [groups, reduction]."""
-        return np.tile(channels.reshape(len(self.matrix), -1), self.positions)
+        return np.tile(channels[self.places].reshape(len(self.matrix), -1), self.positions)
 
-    def channel_peaks(self) -> Array:
-        peaks = np.abs(self.matrix).max(axis=2).reshape(len(self.matrix), self.positions, -1)
-        return np.asarray(peaks.max(axis=1).ravel())
+    def channel_peaks(self, in_steps: bool = False) -> Array:
+        """A folded norm makes a Conv's columns uneven, and each has a step of its own."""
+        sizes = np.abs(self.matrix)
+        if in_steps and not self.by_row:
+            sizes = sizes / (sizes.max(axis=1, keepdims=True) + 1e-30)
+        peaks = sizes.max(axis=2).reshape(len(sizes), self.positions, -1).max(axis=1).reshape(1, -1)
+        return np.asarray(_scattered(peaks, self.places, self.extremes.low.shape[1]).max(axis=0))
 
     @cached_property
     def importance(self) -> Array:
@@ -147,7 +165,8 @@ class Consumer:
     def _row_power(self, rescaling: Rescaling, rows: Array) -> Array:
         if not self.corrects_mean:
             return np.asarray(np.einsum("grk,grk->gr", rows, rows))
-        scale = np.ones(rows.shape[2], np.float32) if rescaling.scale is None else rescaling.scale
+        scale = rescaling.of(self.places).scale
+        scale = np.ones(rows.shape[2], np.float32) if scale is None else scale
         return np.asarray(self._deviations @ scale**-2)
 
     @cached_property
@@ -217,7 +236,10 @@ class _Rules:
     ) -> None:
         self._readers, self._least = readers, 0 if least is None else least
         self._tensors = [*(reader.extremes for reader in readers), *upstream]
-        self._weights = np.max([_normalised(x.channel_peaks()) for x in readers], axis=0)
+        self._weights, self._codes = (
+            np.max([_normalised(x.channel_peaks(in_steps)) for x in readers], axis=0)
+            for in_steps in (False, True)
+        )
 
     def rules(self, strengths: Sequence[float], shifts: bool, tokens: bool) -> Iterator[_Rule]:
         """The first changes nothing."""
@@ -225,6 +247,8 @@ class _Rules:
         for shift in [None, median][: 1 + shifts]:
             yield partial(self._unscaled, shift)
             yield from (partial(self._by_strength, shift, strength) for strength in strengths)
+        if not any(reader.by_row for reader in self._readers):
+            yield partial(self._by_strength, None, 1)  # Depthwise weights lose nothing by it.
         if all(reader.allows_a_close_fit for reader in self._readers):
             # Without a bias, a shift costs a node, and an offset adds to the weights' error.
             for centred in {False, shifts and all(x.corrects_mean for x in self._readers)}:
@@ -236,7 +260,7 @@ class _Rules:
 
     def _by_strength(self, shift: Array | None, strength: float, halves: int) -> Rescaling:
         peaks = self._awake(self._peaks(shift, halves))
-        return self._scaled(peaks**strength / self._weights ** (1 - strength), shift)
+        return self._scaled(peaks**strength / self._codes ** (1 - strength), shift)
 
     def _filled(self, centred: bool, level: float, halves: int) -> Rescaling:
         """Each channel fills the range, unless its weights would then lose more than it gains."""
@@ -257,7 +281,10 @@ class _Rules:
     def _peaks(self, shift: Array | None, halves: int) -> Array:
         centre = 0 if shift is None else shift
         reaches = (np.maximum(t.high - centre, centre - t.low)[:halves] for t in self._tensors)
-        return np.asarray(np.max([_normalised(reach.max(axis=0)) for reach in reaches], axis=0))
+        peaks = np.array([reach.max(axis=0) for reach in reaches])
+        # Each tensor has a range of its own, and reaches as high as any that holds its channels.
+        heights = (peaks.max(axis=0) * (peaks > 0)).max(axis=1) / (peaks.max(axis=1) + 1e-30)
+        return _normalised((peaks * heights[:, None]).max(axis=0))
 
     def _awake(self, sizes: Array) -> Array:
         """A channel that was nearly silent in these samples may not be so in others."""
@@ -273,6 +300,14 @@ class _Rules:
     def _norms(self) -> Array:
         powers = (np.square(x.matrix[0]).sum(axis=1) * x.importance.sum() for x in self._readers)
         return _normalised(np.sqrt(sum(powers)))
+
+
+def _scattered(values: Array, places: Array, channels: int) -> Array:
+    """The largest of the columns that go to each place."""
+    found = np.zeros((len(values), channels), values.dtype)
+    found[:, places] = values
+    np.maximum.at(found.T, places, values.T)
+    return found
 
 
 def _normalised(values: Array) -> Array:

@@ -87,11 +87,9 @@ def _first_allocation(
 ) -> Allocation:
     options, strategy, machine = recipe.ranges, recipe.strategy, driver.machine
     how = options.method, options.percentile, draft.format, draft.overrides, draft.fixed_scales()
-    plan = draft.widest_plan()
-    ranges, costs = (
-        Ranges(found.statistics, plan.shared, *how, plan.joints, telling_spans(draft.model)),
-        costs_for(draft.format.target, machine),
-    )
+    plan, spans = draft.widest_plan(), {**telling_spans(draft.model), **draft.spans}
+    ranges = Ranges(found.statistics, plan.shared, *how, plan.joints, spans)
+    costs = costs_for(draft.format.target, machine)
     seen = {name: found.seen.get(name) for name in draft.layers}
     work = {n: work_of(x, seen[n], found.calls) for n, x in draft.layers.items()}
     for layer in draft.layers.values():

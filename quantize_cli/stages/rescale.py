@@ -9,6 +9,7 @@ from quantize_cli.plan.draft import Draft
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.rescale.channels import Setup, rescale_channels
 from quantize_cli.rescale.columns import even_out_columns
+from quantize_cli.rescale.equalization import Gated
 from quantize_cli.rescale.profile import enough_of, made_up_text
 from quantize_cli.support.lazy import Lazy
 from quantize_cli.verify.equivalence import Reference
@@ -26,7 +27,10 @@ def rescaled(draft: Draft, reference: Reference, samples: Samples, recipe: Recip
     unreal = samples.check if samples.synthetic else ()
     some = real or made_up_text(draft.layers.values(), unreal, recipe.data.seed)
     costs = costs_for(draft.format.target, driver.machine)
-    setup = Setup(draft, effort.strengths, recipe.strategy.per_token, costs, made_up=not real)
+    gated: Gated = "after" if draft.format.target.units == "residuals" else "through"
+    # The Mul that a gate needs would slow down a model that ends in float compute.
+    gated = None if recipe.strategy.float_where_faster else gated
+    setup = Setup(draft, effort.strengths, recipe.strategy.per_token, costs, not real, gated)
     if effort.profile_samples and setup.layers and some:
         small = sum(layer.parameters for layer in setup.layers.values()) < _SMALL_MODEL
         some = enough_of(some, effort.profile_samples * (3 if small else 1), setup.layers.values())
