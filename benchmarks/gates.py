@@ -15,6 +15,8 @@ import quantize_cli
 from benchmarks.workspace import Record
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.runtime.session import Machine, Session
+from quantize_cli.verdict.requirement import Requirement
+from quantize_cli.verify.gates import judged
 
 KINDS = ("gaussian", "heavy-tailed", "clustered")
 WIDTH, FRAMES, SAMPLES, TRUTH, MODELS = 64, 4, 1000, 400_000, 4
@@ -95,11 +97,10 @@ def speed_gate(folder: Path, seeds: int) -> Record:
     write_classifier(source := folder / "wide.onnx", 0, 1024)
     x = rows("gaussian", 64, 0)
     other = Path(str(quantize_cli.quantize(source, x, effort="fast").output))
-    speeds = [
-        quantize_cli.compare(source, other, [{"x": x}], min_speedup=1).speed for _ in range(seeds)
-    ]
-    speedups, lows = np.array([(x.speedup, x.low) for x in speeds if x]).T
-    shares = (100 * np.mean(lows >= np.median(speedups) / x) for x in (HAIR, 1.25))
+    results = [quantize_cli.compare(source, other, [{"x": x}], min_speedup=1) for _ in range(seeds)]
+    truth = float(np.median([y.speed.speedup for y in results if y.speed]))
+    limits = (Requirement("min-speedup", truth / share) for share in (HAIR, 1.25))
+    shares = (100 * np.mean([judged(y, limit).passed for y in results]) for limit in limits)
     named = dict(zip(("false passes %", "passes with room %"), map(float, shares), strict=True))
     return {"model": "idle machine", "flags": "--min-speedup", **named}
 

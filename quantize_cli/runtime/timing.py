@@ -21,7 +21,7 @@ _MOST_ROUNDS = 200  # More narrow the interval little.
 _TURN_SECONDS = 0.01  # Lets a small model warm the caches, as it would in service.
 _BUSY_TURN_SECONDS = 0.2  # Many time slices, so that a short call cannot slip between two.
 _OWN_SHARE = 0.85  # Of the time, for which the timing thread runs on an idle machine.
-_REPEATS_TO = 1.05  # Two loads of one model differ by up to this, which no round shows.
+_REPEATS_TO = 1.1  # On a shared host, a speed-up drifts by this over minutes. No round shows it.
 
 
 def time_interleaved(runs: Sequence[Callable[[], object]], seconds: float) -> Array:

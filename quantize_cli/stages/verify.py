@@ -83,7 +83,8 @@ def written(
 
 
 def _is_slower(speeds: Sequence[Speed]) -> bool:
-    return any(x.high < 0.97 and x.quantized_ms > x.float_ms + _LEAST_LOSS_MS for x in speeds[:1])
+    """By a twentieth in most rounds. The interval reaches a tenth further, for drift."""
+    return any(x.high < 1.05 and x.quantized_ms > x.float_ms + _LEAST_LOSS_MS for x in speeds[:1])
 
 
 def _verified(

@@ -27,7 +27,7 @@ def test_load_that_hits_both_models_and_a_few_stalls_leave_the_speed_up_alone():
     after = load / 2
     after[:3] *= 20
     speed = speed_of(load, after, Machine())
-    assert (speed.low, speed.speedup, speed.high) == pytest.approx((2 / 1.05, 2, 2 * 1.05))
+    assert (speed.low, speed.speedup, speed.high) == pytest.approx((2 / 1.1, 2, 2 * 1.1))
 
 
 def test_beside_busy_programs_a_short_call_gains_nothing_by_slipping_between_them(monkeypatch):
