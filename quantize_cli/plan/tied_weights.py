@@ -11,7 +11,7 @@ from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.types import Choices, RoundedLayer, RoundedWeight, Tie
 
-_LEAST_DB = 30.0
+_LEAST_DB = 24.0
 """A table that the layer's integers give less exactly than this keeps its own."""
 _ROWS = 2048  # Enough to fit a factor for each column, without reading the whole table.
 

@@ -213,7 +213,7 @@ def _prices(group: ChannelGroup, setup: Setup) -> Prices:
     outputs = sum(layer.parameters for layer in readers) / group.channels
     tokens = alone and setup.per_token and outputs < _VOCABULARY_HEAD * group.channels
     gated = sum(group.widths[gate.product.outputs[0]] for gate in group.gates.values())
-    new_biases = one_pass * sum(x.parameters for x in readers if not x.takes_bias) / group.channels
+    new_biases = over_inputs * sum(not x.takes_bias for x in readers)
     shift = 0 if alone and shift_sites(group) else over_inputs if shifts else None
     return Prices(
         scale=one_pass * gated if group.folds else over_inputs,

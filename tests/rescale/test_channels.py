@@ -95,6 +95,16 @@ def test_a_tied_table_is_stored_once(tied):
     assert done.sqnr_db() > 28
 
 
+def test_smoothing_does_not_untie_a_table():
+    n = net()
+    ids, table = n.input("ids", (1, 64), np.int64), n.noise(1024, 64)
+    gain = np.where(np.arange(64) < 1, 1000, 1).astype("f")
+    h = n.op("LayerNormalization", n.op("Gather", table, ids), gain, n.bias(64))
+    y = n.op("MatMul", h, np.ascontiguousarray(table.T))
+    case = n.done(y, (1, 64, 1024), lambda _: {ids: n.rng.integers(1024, size=(1, 64))})
+    assert run(case).result.refinements["tied table"] == 1
+
+
 def test_a_weight_that_two_layers_share_is_stored_once():
     model = run(CASES["shared_weight_and_bias"]()).model
     assert [w.ndim for w in initializers(model, onnx.TensorProto.INT8)].count(4) == 1
