@@ -50,8 +50,9 @@ def allocated(start: Allocation, runs: Runs, blocks: int | None = None) -> Alloc
         runs.goal = replace(runs.goal, correction=_SECOND_TRY * excess / runs.excess(chosen))
         return replace(allocated(given, runs), safer=None)
 
-    # What the check misses in a pruned model, it misses for the pruning.
-    again = None if runs.excess(chosen) > 1 or runs.trials.decisions else safer
+    # A miss is not for lack of precision where tokens were pruned, or the model is amply close.
+    is_futile = runs.trials.decisions or runs.standing(chosen).closeness_db > runs.goal.ample_db
+    again = None if runs.excess(chosen) > 1 or is_futile else safer
     return replace(chosen, alone_db=alone, runs=runs.count, frontier=frontier, safer=again)
 
 
