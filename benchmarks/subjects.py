@@ -70,8 +70,6 @@ _vit_photos = partial(_photos, side=224, resample=Image.Resampling.BILINEAR, nor
 
 SUBJECTS = {
     "resnet18": Subject("ResNet-18", partial(_photos, side=235), (128, 500), tasks.TOP_1),
-    "efficientnet": Subject("EfficientNet-B0", _photos, (256, 700), tasks.TOP_1),
-    "mobilenet": Subject("MobileNetV3-large", _photos, (256, 700), tasks.TOP_1),
     "minilm": Subject("MiniLM-L6", hub_feeds.similarity, (128, 500), tasks.SPEARMAN, True),
     "distilbert": Subject("DistilBERT", hub_feeds.sentiment, (128, 872), tasks.TOP_1, True),
     "resnet50": Subject("ResNet-50", _photos, (128, 500), tasks.TOP_1),
