@@ -20,6 +20,7 @@ from tests.models.networks import (
     one_fragile_layer,
     residual_cnn,
 )
+from tests.rescale.test_through_gates import uneven
 
 HALVES = [{"activations": "float16"} | x for x in ({}, {"weights": "int8"}, {"weights": "int4"})]
 FORMATS = [
@@ -152,6 +153,13 @@ def test_qnn_gets_a_norm_as_one_node_with_its_gain_apart(middle, tmp_path):
 def test_qnn_takes_the_operators_that_have_rules_of_their_own(middle, tmp_path):
     measured, printed = there("qnn", between_convs(middle), tmp_path)
     assert measured > printed - 3 > 17
+
+
+@pytest.mark.parametrize("target", RUNTIMES)
+@pytest.mark.parametrize("activation", ["silu", "hard-swish"])
+def test_channels_equalized_through_a_gate_are_as_good_there(target, activation, tmp_path):
+    measured, printed = there(target, uneven(activation), tmp_path)
+    assert measured > printed - (3 if target == "qnn" else 1) > 20
 
 
 def test_the_qnn_provider_gives_the_simulators_own_figure(tmp_path):
