@@ -11,7 +11,7 @@ from quantize_cli.emit.ort_cpu.matmul_integer import write_matmul_integer
 from quantize_cli.emit.ort_cpu.matmul_nbits import rows_of_blocks, stored_codes, write_matmul_nbits
 from quantize_cli.emit.writer import Writer
 from quantize_cli.graph.edit import constant, input_at, is_op
-from quantize_cli.graph.rewrite import operand
+from quantize_cli.graph.rewrite import multiply_result, operand
 from quantize_cli.numerics.tokens import TokenScale
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.types import RoundedLayer, RoundedWeight, SecondPart
@@ -145,7 +145,7 @@ def _write_table(
     factors = None if tie is None else tie.factors
     if whole:  # The runtime's compiler is left to turn the two around.
         if factors is not None:
-            writer.after(node).intercept(node.outputs[0], lambda y: writer.op("Mul", y, factors))
+            multiply_result(writer, node, factors)
         return
     ids = operand(node, 1)
     scales = None if weight.block or is_half else _row_scales(writer, weight, ids, tie is not None)

@@ -102,6 +102,11 @@ def follow_with(
     return added
 
 
+def multiply_result(build: Builder, node: ir.Node, factors: Array) -> None:
+    """For all its readers."""
+    build.after(node).intercept(node.outputs[0], lambda y: build.op("Mul", y, factors))
+
+
 def swap_last_axes(rank: int) -> list[int]:
     return [*range(rank - 2), rank - 1, rank - 2]
 

@@ -3,14 +3,11 @@
 x @ W + b is (x @ (W / c) + b / c) * c, and with c each column's peak, one scale suits all of W / c.
 """
 
-from functools import partial
-
 import numpy as np
-import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, name_of, remove_unused
+from quantize_cli.graph.rewrite import multiply_result
 from quantize_cli.numerics.affine import exact_factors
-from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.draft import Draft
 
 _WORTHWHILE = 0.25
@@ -35,11 +32,7 @@ def even_out_columns(draft: Draft) -> Draft:
             last.replace_input_with(
                 layer.bias.index, builder.const(layer.bias.tensor.numpy() / factors)
             )
-        builder.after(last).intercept(last.outputs[0], partial(_times, builder, factors))
+        multiply_result(builder, last, factors)
         changed += 1
     remove_unused(model)
     return draft.rewritten(model, {"column scaling": changed} if changed else {})
-
-
-def _times(builder: Builder, factors: Array, y: ir.Value) -> ir.Value:
-    return builder.op("Mul", y, factors)

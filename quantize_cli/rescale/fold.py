@@ -14,20 +14,21 @@ from quantize_cli.rescale.shift_sites import ShiftSite
 
 
 def fold_scale(group: ChannelGroup, scale: Array, builder: Builder) -> None:
+    of = {value: scale[places] for value, places in group.places.items()}
+    read = {node: of[operand(node, 0)] for node in group.readers}
     if not group.folds:
         _insert(group, "Mul", 1 / scale, builder)
-    of = {value: scale[places] for value, places in group.places.items()}
     for node, index in group.constants:
         _set(node, index, constant_operand(node, index) / of[node.outputs[0]], builder)
     for node in group.writers:
-        layer, scale = _layer(node), of[node.outputs[0]]
+        layer, own = _layer(node), of[node.outputs[0]]
         shape = [-1 if axis == layer.weight.axis else 1 for axis in range(len(layer.weight.shape))]
-        _set(node, 1, constant_operand(node, 1) / scale.reshape(shape), builder)
+        _set(node, 1, constant_operand(node, 1) / own.reshape(shape), builder)
         if layer.bias is not None and layer.bias.node == node.name:
-            _set(node, 2, constant_operand(node, 2) / scale, builder)
+            _set(node, 2, constant_operand(node, 2) / own, builder)
     for node in group.readers:
-        weight, scale = _layer(node).weight, of.get(operand(node, 0), scale)
-        rows = np.tile(scale.reshape(weight.groups, -1), weight.positions)[:, :, None]
+        weight = _layer(node).weight
+        rows = np.tile(read[node].reshape(weight.groups, -1), weight.positions)[:, :, None]
         _set(node, 1, weight.from_matrix(weight.matrix() * rows), builder)
 
 

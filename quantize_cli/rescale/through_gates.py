@@ -5,13 +5,12 @@ Where a runtime rounds only a layer's input, a plain division after the activati
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, name_of
-from quantize_cli.graph.rewrite import become
+from quantize_cli.graph.rewrite import become, multiply_result
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.flat_tails import Span
 from quantize_cli.rescale.group import ChannelGroup
@@ -35,11 +34,9 @@ def pass_gates(
         own = scale[group.places[product.outputs[0]]]
         factors = own.reshape(-1, *[1] * (len(x.shape or ()) - 2))
         if x not in group.places:
-            builder.after(product).intercept(
-                product.outputs[0], partial(_times, builder, 1 / factors)
-            )
+            multiply_result(builder, product, 1 / factors)
             continue
-        restored = _times(builder.before(first), factors, x)
+        restored = builder.before(first).op("Mul", x, factors)
         if first is product:
             become(product, "Mul", x, builder.op("HardSigmoid", restored, alpha=1 / 6))
         else:
@@ -51,7 +48,3 @@ def pass_gates(
                 name_of(x),
                 (float((np.maximum(_UNSEEN * seen.low, span[0]) / own).min()), math.inf),
             )
-
-
-def _times(builder: Builder, factors: Array, x: ir.Value) -> ir.Value:
-    return builder.op("Mul", x, factors)

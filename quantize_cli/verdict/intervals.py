@@ -53,12 +53,11 @@ def estimate(
     weights = np.random.default_rng(0).exponential(size=(len(folds) + 1, _DRAWS)).T
     unseen = rows if miss is None else np.vstack([rows, miss])
     effects, drawn = np.nan_to_num(figure(total + unseen)), weights[:, 1:] @ folds
-    ends, few = [], _for_few(count)
+    ends, few, without = [], _for_few(count), figure(drawn)
     for row, share in (effects.argmin(), _DOUBT), (effects.argmax(), 1 - _DOUBT):
-        seen, allowing = (
-            np.nanquantile([value, *figure(drawn + more * weights[:, :1] * unseen[row])], share)
-            for more in (False, proves)
-        )
+        seen = allowing = np.nanquantile([value, *without], share)
+        if proves:
+            allowing = np.nanquantile([value, *figure(drawn + weights[:, :1] * unseen[row])], share)
         # The extreme sample is an allowance for few samples already.
         ends.append(value + few * (seen - value) + min(few, 1.2) * (allowing - seen))
     return Estimate(value, min(float(ends[0]), value), max(float(ends[1]), value), count)
