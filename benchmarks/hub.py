@@ -26,6 +26,11 @@ class Export:
 
 EXPORTS = {
     "resnet18": Export("timm/resnet18.a1_in1k", "timm", "image"),
+    "efficientnet": Export("timm/efficientnet_b0.ra_in1k", "timm", "image"),
+    "mobilenet": Export("timm/mobilenetv3_large_100.ra_in1k", "timm", "image"),
+    "modernbert": Export(
+        "answerdotai/ModernBERT-base", "AutoModel", output="last_hidden_state", output_axes=2
+    ),
     "minilm": Export("Xenova/all-MiniLM-L6-v2", "onnx"),
     "distilbert": Export(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",

@@ -92,7 +92,7 @@ def long_sentiment(data: Path, folder: Path, counts: tuple[int, int], length: in
     )
 
 
-def similarity(data: Path, folder: Path, counts: tuple[int, int]) -> Feeds:
+def similarity(data: Path, folder: Path, counts: tuple[int, int], types: bool = True) -> Feeds:
     """Evaluation holds the two sentences of each pair in turn. The file is sorted by genre."""
     rows = read_table(data / "text/stsb_dev.tsv")
     pairs = rows[:: len(rows) // counts[1]][: counts[1]]
@@ -101,8 +101,8 @@ def similarity(data: Path, folder: Path, counts: tuple[int, int]) -> Feeds:
     others = [row["sentence1"] for row in rows if row["sentence1"] not in seen]
     calibration = others[:: len(others) // counts[0]][: counts[0]]
     return Feeds(
-        _encode(folder, calibration, pad=True, types=True),
-        _encode(folder, evaluation, types=True),
+        _encode(folder, calibration, pad=True, types=types),
+        _encode(folder, evaluation, types=types),
         [float(row["score"]) for row in pairs],
         {"sentences.txt": "\n".join(calibration).encode()},
     )

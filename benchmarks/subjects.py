@@ -73,6 +73,15 @@ SUBJECTS = {
     "minilm": Subject("MiniLM-L6", hub_feeds.similarity, (128, 500), tasks.SPEARMAN, True),
     "distilbert": Subject("DistilBERT", hub_feeds.sentiment, (128, 872), tasks.TOP_1, True),
     "resnet50": Subject("ResNet-50", _photos, (128, 500), tasks.TOP_1),
+    "efficientnet": Subject("EfficientNet-B0", _photos, (300, 700), tasks.TOP_1),
+    "mobilenet": Subject("MobileNetV3-large", _photos, (300, 700), tasks.TOP_1),
+    "modernbert": Subject(
+        "ModernBERT-base",
+        partial(hub_feeds.similarity, types=False),
+        (300, 500),
+        tasks.SPEARMAN,
+        True,
+    ),
     "distilgpt2": Subject("DistilGPT-2", hub_feeds.windows, (32, 40), tasks.PERPLEXITY, True),
     "vit": Subject("ViT-B/16", _vit_photos, (64, 200), tasks.TOP_1, True),
     "vit-600": Subject(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import all_values, attribute
+from quantize_cli.numerics.rotation import is_rotation
 
 _LEAST_WEIGHT = 64  # Smaller constants are settings, or too few to matter.
 _PACKED = ("MatMulNBits", "GatherBlockQuantized")
@@ -36,7 +37,7 @@ def coverage_of(model: ir.Model, source: ir.Model | None = None) -> Coverage:
             continue
         if sum(size > 1 for size in tensor.shape.numpy()) < 2 or _is_scale(value):
             continue  # Biases, norms and scales are meant to stay floats.
-        if all(node.op_type in _ANGLES for node in readers):
+        if all(node.op_type in _ANGLES for node in readers) or is_rotation(tensor):
             continue
         if tensor.dtype.is_floating_point() and tensor.dtype.bitwidth > narrow:
             in_float[f"{readers[0].domain}.{readers[0].op_type}".lstrip(".")] += tensor.size

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -10,8 +11,9 @@ from quantize_cli.emit.ort_cpu.integer_lstm import write_integer_lstm
 from quantize_cli.emit.ort_cpu.matmul_integer import write_matmul_integer
 from quantize_cli.emit.ort_cpu.matmul_nbits import rows_of_blocks, stored_codes, write_matmul_nbits
 from quantize_cli.emit.writer import Writer
-from quantize_cli.graph.edit import constant, input_at, is_op
+from quantize_cli.graph.edit import constant, input_at, is_op, made_by
 from quantize_cli.graph.rewrite import multiply_result, operand
+from quantize_cli.numerics.rotation import ROTATION, RUN
 from quantize_cli.numerics.tokens import TokenScale
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.types import RoundedLayer, RoundedWeight, SecondPart
@@ -59,10 +61,22 @@ def _write_per_token(writer: Writer, node: ir.Node, layer: Layer, numbers: Round
     """x @ W is (x / m) @ W * m, and x / m has a known range, so the kernel stays the static one."""
     _write_qdq(writer, node, layer, numbers)
     x = operand(node, 0)
+    if writer.plan.choices[layer.name].spec.rotates:
+        x = writer.shared((x, ROTATION.shape), partial(_rotated, writer, x, layer, numbers))
     form = numbers.token_scale or (TokenScale(False, low=0) if _is_positive(x) else TokenScale())
     scaled, sizes = writer.shared((x, form), lambda: _by_token(writer, x, form))
     node.replace_input_with(0, scaled)
     writer.after(node).intercept(node.outputs[0], lambda y: writer.op("Mul", y, sizes))
+
+
+def _rotated(writer: Writer, x: ir.Value, layer: Layer, numbers: RoundedLayer) -> ir.Value:
+    if numbers.unsmoothed is not None:
+        smoothing = made_by(x, "Mul")  # A block of the model may begin after it.
+        x = operand(smoothing, 0) if smoothing else writer.op("Mul", x, numbers.unsmoothed)
+    shape, runs = writer.op("Shape", x), np.array([layer.weight.inputs // RUN, RUN])
+    leading = writer.op("Slice", shape, np.array([0]), np.array([-1]))
+    split = writer.op("Reshape", x, writer.op("Concat", leading, runs, axis=0))
+    return writer.op("Reshape", writer.op("MatMul", split, ROTATION), shape)
 
 
 def _is_positive(x: ir.Value) -> bool:
@@ -74,7 +88,9 @@ def _is_positive(x: ir.Value) -> bool:
 
 
 def _by_token(writer: Writer, x: ir.Value, form: TokenScale) -> tuple[ir.Value, ir.Value]:
-    peaks = writer.reduce("ReduceMax", writer.op("Abs", x) if form.magnitude else x, -1)
+    peaks = writer.reduce("ReduceMax", x, -1)
+    if form.magnitude:  # Reading the tensor twice is faster than writing its magnitudes.
+        peaks = writer.op("Max", peaks, writer.op("Neg", writer.reduce("ReduceMin", x, -1)))
     # A row of zeros needs no floor: whatever codes it gets, its size of 0 multiplies them.
     sizes = (
         peaks

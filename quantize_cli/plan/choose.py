@@ -7,6 +7,7 @@ import onnx_ir as ir
 from quantize_cli.graph.edit import is_op, name_of
 from quantize_cli.numerics.half import fits_float16
 from quantize_cli.numerics.packing import BYTE_ZERO, NIBBLES_ZERO
+from quantize_cli.numerics.rotation import RUN
 from quantize_cli.numerics.weights import WeightFormat
 from quantize_cli.plan.arithmetic import arithmetic_reason, gives_coordinates, has_no_large_layer
 from quantize_cli.plan.layers import Layer
@@ -28,6 +29,8 @@ _BYTE_BLOCKS = (128, 64, 32, 16)
 def possible(layer: Layer, precision: str, target: Target) -> bool:
     """Whether a layer can be written in this precision at all."""
     suits = PRECISIONS[precision].suits
+    if PRECISIONS[precision].rotates and (layer.weight.inputs % RUN or layer.weight.shared):
+        return False
     if suits != "kernels":
         return suits in ("any", layer.kind)
     if layer.op_type == "Gather" and layer.kind != "table":

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from quantize_cli.numerics.rotation import RUN
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.precisions import PRECISIONS, PrecisionSpec
 from quantize_cli.plan.types import Choices
@@ -58,15 +59,19 @@ class CostModel:
         """Where integers were asked for, they count as the faster however thin the layer."""
         return replace(self, conv_value=0, narrow=0)
 
-    def times(self, layer: Layer, work: float, following: float) -> LayerTimes:
-        """`following` values pass the nodes after it, which compute in the type that it does."""
+    def times(self, layer: Layer, work: float, following: float, skips: bool = False) -> LayerTimes:
+        """`following` values pass the nodes after it, which compute in the type that it does.
+
+        `skips` says that a rotation takes the place of a node that smooths.
+        """
         rows, weight = work / layer.parameters, layer.weight
         inputs, outputs = rows * weight.inputs, rows * weight.shape[weight.axis]
 
         def dense(spec: PrecisionSpec) -> float:
             scaling = per_token_values(inputs, outputs) * (spec.input_scales == "per-token")
+            rotating = inputs * (RUN * (1 + self.float_extra_time) - self.elementwise * skips)
             extra = self.extra_time.get(spec.name, self.float_extra_time)
-            return work * (1 + extra) + self.elementwise * scaling
+            return work * (1 + extra) + self.elementwise * scaling + rotating * spec.rotates
 
         def conv(spec: PrecisionSpec) -> float:
             in_float = work * (1 + self.conv_extra_time) + self.elementwise * following
@@ -92,7 +97,9 @@ def per_token_values(inputs: float, outputs: float) -> float:
     return 1.5 * inputs + 2 * outputs
 
 
-_INTEGER = dict.fromkeys(("int8", "int8-lstm", "per-token", "dynamic", "int4", "float8"), 0)
+_INTEGER = dict.fromkeys(
+    ("int8", "int8-lstm", "per-token", "rotated", "dynamic", "int4", "float8"), 0
+)
 UNMEASURED = CostModel(
     extra_time=_INTEGER | {"int8-blocks": 0.5},
     float_extra_time=1,

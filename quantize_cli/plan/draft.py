@@ -34,8 +34,10 @@ class Draft:
     notes: tuple[str, ...]
     per_token: frozenset[str] = frozenset()
     """The layers that rescaling found to need per-token scales."""
-    per_token_helps: frozenset[str] = frozenset()
-    """Those for which that is not so clear: worth the time only if the model's output gains."""
+    errors: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """What rescaling measured at a dense layer's output, by layer and integer precision."""
+    needless_if_rotated: Mapping[str, Array] = field(default_factory=dict)
+    """The smoothing scales that take a node of their own, and add little to a rotation."""
     refinements: Mapping[str, int] = field(default_factory=dict)
     precautions: Choices = field(default_factory=dict)
     """Those that a search may take back. The layers are calibrated as if there were none."""

@@ -28,6 +28,8 @@ class PrecisionSpec:
     """Whether each block of weights shares a scale, and not each output channel."""
     two_parts: bool = False
     """Whether a second table refines the rows that 8 bits serve worst."""
+    rotates: bool = False
+    """Whether runs of its input channels are rotated first, and its weights to match."""
     opset: int = 13
     """Per-channel scales came with opset 13; 16 bits, 4 bits and blocks with 21."""
     needs_own_operators: bool = False
@@ -69,6 +71,8 @@ _ROWS = (
                   suits="kernels", input_scales="static", input_bits=16, opset=21),
     PrecisionSpec("per-token", "per-token", rank=1, noise_left=0.6, suits="dense",
                   input_scales="per-token"),
+    PrecisionSpec("rotated", "per-token", rank=2, noise_left=0.35, suits="dense",
+                  input_scales="per-token", rotates=True, label="rotated per-token"),
     PrecisionSpec("dynamic", "per-token", option=("mode", "dynamic"), suits="dense",
                   input_scales="dynamic"),
     PrecisionSpec("int8-lstm", "lstm", suits="lstm", input_scales="dynamic",

@@ -17,7 +17,7 @@ class Target:
     """The keys of `RULES`, in `audit/rules.py`, that a file for this target must meet."""
     formats: tuple[str, ...] = ("int8", "int16", "dynamic", "weights", "int4", "float16")
     """The precisions that a user may ask for."""
-    steps: tuple[str, ...] = ("per-token", "weights", "two-part", "float")
+    steps: tuple[str, ...] = ("per-token", "rotated", "weights", "two-part", "float")
     """The precisions that the quality floor may raise a layer to, cheapest first."""
     integer_layers: tuple[str, ...] = ("Conv", "MatMul", "Gemm")
     units: Literal["between-layers", "residuals", "all"] = "between-layers"

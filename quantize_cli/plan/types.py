@@ -116,3 +116,5 @@ class RoundedLayer:
     tie: Tie | None = None
     refinements: tuple[str, ...] = ()
     second_part: SecondPart | None = None
+    unsmoothed: Array | None = None
+    """For a rotated layer that does without its smoothing: the factors that undo that."""

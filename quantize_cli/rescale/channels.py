@@ -14,6 +14,7 @@ from quantize_cli.graph.edit import Builder, is_op, name_of, remove_unused
 from quantize_cli.graph.passes.duplicates import merge_duplicates
 from quantize_cli.graph.rewrite import operand
 from quantize_cli.numerics.affine import Grid, exact_factors
+from quantize_cli.numerics.rotation import RUN
 from quantize_cli.numerics.weights import spread_columns
 from quantize_cli.plan.choose import weight_format
 from quantize_cli.plan.costs import CostModel, per_token_values
@@ -37,8 +38,6 @@ _EXCHANGE = 3e-3
 """The relative error that is worth the time of one more average layer."""
 _MADE_UP_EXCHANGE = 15 * _EXCHANGE
 """Made-up samples are trusted with the glaring cases only."""
-_TOKENS_HELP = 1.5
-"""Per-token scales that cut a layer's error this many times are worth a trial of the model."""
 _VOCABULARY_HEAD = 16
 """Scaling this many times more outputs than inputs back is slow enough to leave to the floor."""
 
@@ -126,12 +125,16 @@ def rescale_channels(setup: Setup, run: Pass) -> Draft:
         if rescaling.scale is not None or rescaling.shift is not None
     )
     sure = frozenset(name_of(node) for node, rescaling in readers_of if rescaling.per_token)
-    helps = frozenset(name_of(node) for node, r in readers_of if r.per_token_gain > _TOKENS_HELP)
     return replace(
         draft.rewritten(model, counts),
         per_token=sure,
         spans=spans,
-        per_token_helps=helps - sure,
+        errors={name_of(node): r.errors for node, r in readers_of if r.errors},
+        needless_if_rotated={
+            name_of(node): r.scale
+            for node, r in readers_of
+            if r.is_needless_if_rotated and r.scale is not None
+        },
         rescalings={name_of(node): (r.scale, r.shift) for node, r in readers_of},
     )
 
@@ -196,9 +199,29 @@ def _choose(
     grid = Grid(fmt.simulated_bits or fmt.precision.input_bits, fmt.target.symmetric)
     prices = _prices(group, setup)
     found = choose_rescaling(readers, inherited, least, prices, setup.strengths, grid)
+    if prices.per_token is not None:
+        found = _with_errors(found, group, readers, prices, grid)
     if found.scale is None or setup.gated != "through" or not group.gates:
         return found
     return found._replace(scale=exact_factors(found.scale))
+
+
+def _with_errors(
+    found: Rescaling, group: ChannelGroup, readers: Sequence[Consumer], prices: Prices, grid: Grid
+) -> Rescaling:
+    def error(rescaling: Rescaling, per_token: bool = True, rotated: bool = False) -> float:
+        form = rescaling._replace(per_token=per_token)
+        return sum(reader.measure(form, grid, rotated) for reader in readers) / len(readers)
+
+    errors = {"int8": error(found, per_token=False), "per-token": error(found)}
+    if group.channels % RUN or any(reader.tied for reader in readers):
+        return found._replace(errors=errors)
+    has_node = not group.folds and found.scale is not None and found.shift is None
+    smoothed = error(found, rotated=True)
+    bare = error(Rescaling(), rotated=True) if has_node else np.inf
+    is_needless = bare < smoothed + prices.scale / len(readers)
+    errors["rotated"] = bare if is_needless else smoothed
+    return found._replace(errors=errors, is_needless_if_rotated=is_needless)
 
 
 def _prices(group: ChannelGroup, setup: Setup) -> Prices:

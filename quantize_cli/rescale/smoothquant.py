@@ -7,7 +7,7 @@ Candidates are fitted to half of the samples and must hold the extremes of all, 
 mere chance wins nothing.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
@@ -15,8 +15,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from quantize_cli.numerics.affine import Grid, fake_quantize
+from quantize_cli.numerics.rotation import rotated_rows, rotated_weights
 from quantize_cli.numerics.tensors import Array
-from quantize_cli.numerics.tokens import fit_token_scale
+from quantize_cli.numerics.tokens import TokenScale, fit_token_scale
 from quantize_cli.numerics.weights import WeightFormat, dequantize, fit_grid, round_nearest
 
 _LEAST_GAIN = 1.03  # Each added part must cut the error by more than chance does.
@@ -53,8 +54,9 @@ class Rescaling(NamedTuple):
     scale: Array | None = None
     shift: Array | None = None
     per_token: bool = False
-    per_token_gain: float = 1.0
-    """How many times lower the error would be with per-token scales, whatever they cost."""
+    errors: Mapping[str, float] = {}
+    """A reader's relative error in each integer precision, where it has a choice."""
+    is_needless_if_rotated: bool = False
 
     def of(self, places: Array) -> "Rescaling":
         """For these channels. A group with a shift has no others."""
@@ -178,10 +180,13 @@ class Consumer:
         """Exact zeros, such as ReLU's, are quantized without error."""
         return np.asarray(np.count_nonzero(self.rows, axis=1).ravel() / self.rows.shape[1])
 
-    def measure(self, rescaling: Rescaling, grid: Grid) -> float:
+    def measure(self, rescaling: Rescaling, grid: Grid, rotated: bool = False) -> float:
         rows, matrix = self.rescaled(rescaling)
         low, high = rescaling.extremes(self.extremes)
-        if rescaling.per_token:
+        if rotated:
+            rows, matrix = rotated_rows(rows), rotated_weights(matrix)
+            rounded = TokenScale().fake_quantize(rows, grid)
+        elif rescaling.per_token:
             rounded = fit_token_scale(rows[0], low, grid).fake_quantize(rows, grid)
         else:
             rounded = fake_quantize(rows, *grid.fit(low, high), grid)
@@ -210,7 +215,6 @@ def choose_rescaling(
         steps = [grid.fit(*static.extremes(extremes))[0] ** 2 for extremes in upstream]
         inherited = 2 * float(np.mean(steps)) if steps else 0.0
         errors = np.sum([r.estimate(static, grid, inherited, tokens) for r in readers], axis=0)
-        static = static._replace(per_token_gain=float(errors[0] / (errors[1] + 1e-30)))
         forms = [static, static._replace(per_token=True)][: 1 + tokens]
         scored += [
             (prices.total(e, form), form, rule) for e, form in zip(errors, forms, strict=False)

@@ -1,7 +1,7 @@
 """Each layer's integer weights and corrected bias, worked out once for each precision."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from quantize_cli.calibrate.rows import RowSample
 from quantize_cli.graph.store import stash
 from quantize_cli.numerics.affine import FLOATS, fake_quantize
 from quantize_cli.numerics.packing import packed_blocks, packed_rows
+from quantize_cli.numerics.rotation import rotated_rows, rotated_weights
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.numerics.tokens import TokenScale, fit_token_scale
 from quantize_cli.numerics.weights import WeightFormat, WeightGrid, fit_grid
@@ -38,6 +39,7 @@ class Rounder:
     rows: RowSample | None
     first_ranges: Ranges
     """Layers are rounded for these, so that no result depends on what a search tried before it."""
+    needless_if_rotated: Mapping[str, Array] = field(default_factory=dict)
     done: dict[tuple[str, PrecisionSpec], RoundedLayer] = field(default_factory=dict)
     _fed_back: Memo = field(default_factory=Memo)
     """GPTQ's codes, which are the same in every precision that has the same grid."""
@@ -90,9 +92,14 @@ class Rounder:
         form = weight_format(layer, precision, ranges.format)
         feedback = round_with_feedback
         if rows is None and self.rows is not None and precision.weight_bits <= 8:
-            rows, feedback = self.rows.of(layer), partial(self._with_feedback, (layer.name, form))
-        per_token = precision.writer == "per-token"
-        token_scale = _token_scale(layer, rows, ranges) if per_token else None
+            key = layer.name, form, precision.rotates
+            rows, feedback = self.rows.of(layer), partial(self._with_feedback, key)
+        token_scale, unsmoothed = None, None
+        if precision.rotates:
+            token_scale, unsmoothed = TokenScale(), self.needless_if_rotated.get(layer.name)
+            layer, rows = _rotated(layer, rows, unsmoothed)
+        elif precision.writer == "per-token":
+            token_scale = _token_scale(layer, rows, ranges)
         weights, roundings = [], []
         # Beside the error of 4-bit layers, feedback on 8 bits would only cost time.
         is_fine = precision.blocks and precision.weight_bits > ranges.format.precision.weight_bits
@@ -126,7 +133,9 @@ class Rounder:
             second_part(layer.weight.tensor.numpy(), weights[0]) if precision.two_parts else None
         )
         kept = _kept(roundings[0])
-        return RoundedLayer(tuple(weights), sqnr_db, bias, token_scale, None, kept, second)
+        return RoundedLayer(
+            tuple(weights), sqnr_db, bias, token_scale, None, kept, second, unsmoothed
+        )
 
     def _with_feedback(
         self, key: object, matrix: Array, grid: WeightGrid, rows: Array, positions: int = 1
@@ -135,6 +144,13 @@ class Rounder:
             return stash(round_with_feedback(matrix, grid, rows, positions))
 
         return np.asarray(self._fed_back.once((key, hash(grid.scale.tobytes())), codes))
+
+
+def _rotated(layer: Layer, rows: Array | None, scale: Array | None) -> tuple[Layer, Array | None]:
+    scale = np.ones(1, np.float32) if scale is None else scale
+    matrix = rotated_weights(layer.weight.matrix() / scale[:, None])
+    weight = replace(layer.weight, tensor=ir.Tensor(layer.weight.from_matrix(matrix)))
+    return replace(layer, weights=(weight,)), None if rows is None else rotated_rows(rows * scale)
 
 
 def _least_scale(layer: Layer, precision: PrecisionSpec, ranges: Ranges) -> Array | float:

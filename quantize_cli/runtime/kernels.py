@@ -15,6 +15,7 @@ import onnx_ir as ir
 from quantize_cli.graph.edit import all_values, attribute, input_at, name_of
 from quantize_cli.graph.maps import set_map_types_aside
 from quantize_cli.graph.parts import parts_of
+from quantize_cli.numerics.rotation import is_rotation
 from quantize_cli.plan.operators import WEIGHTED
 from quantize_cli.runtime.session import Machine, RunError, Session
 from quantize_cli.support.scratch import ScratchFile
@@ -62,6 +63,7 @@ def layers_of(model: ir.Model) -> list[ir.Node]:
         for node in model.graph.all_nodes()
         if node.op_type in WEIGHTED
         and node.outputs[0] not in fixed
+        and not any(x is not None and is_rotation(x.const_value) for x in node.inputs)
         and (node.op_type != "Gather" or _is_table(node.inputs[0], fixed))
     ]
 

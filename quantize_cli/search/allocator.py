@@ -10,13 +10,12 @@ from quantize_cli.numerics.affine import decibels
 from quantize_cli.plan.costs import time_of
 from quantize_cli.search.cost_table import HARM, NEAR_ENOUGH, CostTable, offers_of
 from quantize_cli.search.harm import HarmMeter, guessed
-from quantize_cli.search.options import MODEL_OPTIONS
+from quantize_cli.search.options import DB_FOR_TIME, MODEL_OPTIONS
 from quantize_cli.search.quantizer import Allocation
 from quantize_cli.search.runs import Runs
 from quantize_cli.support.progress import track
 
-_DB_FOR_TIME = 18  # Short of the goal or of `_AMPLE_DB`, 1% more time must buy a hundredth of this.
-_AMPLE_DB = 30.0  # A model with this SQNR is not slowed down for more.
+_AMPLE_DB = 32.0  # A model with this SQNR is not slowed down for more.
 _WORTHWHILE = 0.02  # Of the time or the size. A smaller gain is not worth a trial, or any accuracy.
 _FIRST_STEP = 0.15  # Of the time or the size.
 _AIM_UNDER = 0.1  # Of the harm, so that a near miss is not followed by another.
@@ -65,7 +64,7 @@ def _with_model_options(best: Allocation, runs: Runs) -> Allocation:
 
     def lacking(allocation: Allocation) -> float:
         under_db = (_AMPLE_DB - runs.standing(allocation).closeness_db) * wants_more
-        return max(10 * math.log10(runs.excess(allocation)), under_db, 0) / _DB_FOR_TIME
+        return max(10 * math.log10(runs.excess(allocation)), under_db, 0) / DB_FOR_TIME
 
     for option in MODEL_OPTIONS:
         holds = runs.excess(best) <= 1

@@ -33,6 +33,8 @@ def offers_of(start: Allocation, precisions: Sequence[str], reason: str) -> Offe
     def finer(name: str, now: Choice) -> Iterator[Choice]:
         higher = (x for x in precisions if PRECISIONS[x].rank > now.spec.rank and not now.pinned)
         usable = (x for x in higher if possible(draft.layers[name], x, draft.format.target))
+        if name in start.quantizer.rounder.mirrors:  # The table could not share rotated weights.
+            usable = (x for x in usable if not PRECISIONS[x].rotates)
         return (Choice(x, reason, raised=True) for x in usable)
 
     own = draft.leading(start.choices).items()
@@ -154,8 +156,11 @@ class CostTable:
 
     def _harm(self, name: str, choice: Choice) -> float:
         now, known = self.start.choices[name], self.harms.get(name, {})
-        assumed = known.get(now.precision, 0) * choice.spec.noise_left / (now.spec.noise_left or 1)
-        return known.get(choice.precision, assumed)
+        errors = self.start.quantizer.draft.errors.get(name, {})
+        if not errors.keys() >= {now.precision, choice.precision}:
+            errors = {x.precision: x.spec.noise_left for x in (now, choice)}
+        share = errors[choice.precision] / (errors[now.precision] or 1)
+        return known.get(choice.precision, known.get(now.precision, 0) * share)
 
     @cached_property
     def _frontier(self) -> Frontier:

@@ -50,6 +50,10 @@ class Goal:
         worst = min(worst, noise_of(standing.closeness_db - self.ample_db) or math.inf)
         return self.correction * max(worst, 1e-3)
 
+    def is_missed(self, standing: Standing) -> bool:
+        known = (x.requirement for x in self.aims if x.requirement.name in standing.expected)
+        return any(x.outcome(standing.expected[x.name]) == "missed" for x in known)
+
 
 def _excesses(aims: Sequence[Aim], own: Standing, near: Sequence[Standing]) -> Iterator[float]:
     """A count is pooled over like trials, or the search would select for luck."""

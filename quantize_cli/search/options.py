@@ -1,5 +1,7 @@
 """Options for the whole model. A layer's own error does not show their worth: each gets a trial."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,10 +13,14 @@ from quantize_cli.graph.rewrite import operand
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.plan.attention import find_attentions
 from quantize_cli.plan.choose import stored
+from quantize_cli.plan.costs import time_of
+from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.types import Choice
 from quantize_cli.search.quantizer import Allocation
 from quantize_cli.verify.trials import Trials
 
+DB_FOR_TIME = 18  # While a model lacks accuracy, 1% more time must buy a hundredth of this.
+_DB_FOR_A_SHARE = 10 / math.log(10)  # Likewise, what 1% less noise is worth.
 _STEM_SHARE = 0.1  # Of the multiplications. Convolutions with more are the model, not its stem.
 _LONG = 700  # Tokens. With fewer, finding the ranges of queries and keys takes what is gained.
 _UNCLIPPED = "To reach the floor, no range clips a peak: this model's signal is in its rare peaks."
@@ -26,9 +32,23 @@ def _unclipped(start: Allocation, _: Trials) -> Allocation:
     return replace(start.with_ranges(unclipped=True), notes=(*start.notes, _UNCLIPPED))
 
 
-def _more_per_token(start: Allocation, _: Trials) -> Allocation:
-    helped = (x for x in start.quantizer.draft.per_token_helps if start.choices[x].spec.static_bits)
-    return start.with_choices(dict.fromkeys(helped, Choice("per-token")))
+def _finer_inputs(start: Allocation, _: Trials) -> Allocation:
+    """Scales for each token and rotations, where a layer's share of the error is worth the time."""
+    draft, times, choices = start.quantizer.draft, start.quantizer.times, start.choices
+    own = {n: x for n, x in draft.errors.items() if choices[n].precision in x}
+    noise = sum(x[choices[name].precision] for name, x in own.items())
+    price = DB_FOR_TIME * noise / _DB_FOR_A_SHARE / (time_of(times, choices) or 1)
+    readers, finer = defaultdict(list), dict[str, Choice]()
+    for name in own:
+        readers[draft.layers[name].input, choices[name].spec].append(name)
+    for (_input, now), names in readers.items():
+        offered = (x for x in own[names[0]] if PRECISIONS[x].rank >= now.rank)
+        costs = {
+            x: sum(own[n][x] + price * times[n].by_precision[x] for n in names) for x in offered
+        }
+        if (best := min(costs, key=costs.__getitem__)) != now.name:
+            finer |= dict.fromkeys(names, Choice(best))
+    return start.with_choices(finer)
 
 
 def _float_stem(start: Allocation, _: Trials) -> Allocation:
@@ -88,7 +108,7 @@ class ModelOption(NamedTuple):
 
 MODEL_OPTIONS = (
     ModelOption(_float_stem),
-    ModelOption(_more_per_token),
+    ModelOption(_finer_inputs),
     ModelOption(_unclipped, if_goal_holds=False),
     ModelOption(partial(_without, "precautions"), if_goal_holds=True),
     ModelOption(partial(_without, "per_token"), if_goal_holds=True),

@@ -23,7 +23,7 @@ _LEAST_SAMPLES = 6, 2  # Without a task: for a verdict, and for a ranking.
 _MOST_SAMPLES = 128, 32
 _NODE_WORK = 2e5  # The multiplications that take as long as starting one node.
 _LOOKS = (6, 30), (24, 5)
-"""A trial stops after so many samples, if they show this many times too much harm."""
+"""A trial stops after so many samples, if they surely miss, by this many times the harm."""
 
 
 class Runs:
@@ -67,7 +67,8 @@ class Runs:
         some: Sequence[Feed] = ()
         for count, clear in (*_LOOKS * may_stop, (len(judge.samples), 0)):
             some = chain([some, kept(itertools.islice(answers, max(count - len(some), 0)))])
-            if self.goal.excess(found := judge.standing(some, louder)) > clear:
+            found = judge.standing(some, louder)
+            if self.goal.excess(found) > clear and self.goal.is_missed(found):
                 break
         if len(some) == len(judge.samples):
             found = found._replace(expected={**found.expected, **self._drop(model)})

@@ -101,14 +101,17 @@ def _first_allocation(
     work |= {name: work[name] * costs.lone_row for name in stepped}
     following = following_values(draft, found.statistics, plan, found.calls)
     table = costs if strategy.float_where_faster else costs.for_integer_hardware()
-    times = {n: table.times(x, work[n], following[n]) for n, x in draft.layers.items()}
+    times = {
+        n: table.times(x, work[n], following[n], n in draft.needless_if_rotated)
+        for n, x in draft.layers.items()
+    }
     unreached = [n for n, x in seen.items() if x and not x.count and choices[n].spec.is_integer]
     warning = (
         f"No sample reached {len(unreached)} of the layers, so they have 8-bit weights only and "
         "their accuracy is unchecked. Add samples that take the other branches."
     )
     stored = Choice(draft.format.storage, "no sample reached it", pinned=True)
-    rounder = Rounder(draft.layers, machine.threads, found.rows, ranges)
+    rounder = Rounder(draft.layers, machine.threads, found.rows, ranges, draft.needless_if_rotated)
     return Allocation(
         Quantizer(draft, ranges, rounder, work, times, strategy.fuse_bias, costs.padding_pays),
         choices | dict.fromkeys(unreached, stored),

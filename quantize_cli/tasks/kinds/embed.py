@@ -83,7 +83,7 @@ class Embed(Task[Array]):
 
     def tally(self, exact: Array, found: Array) -> Tally:
         loss = float(np.square(found - exact).sum())
-        return Tally(0, 0, loss, 1, np.array([exact @ found]))
+        return Tally(0, 0, loss, 1, np.array([exact @ found, 0]))
 
     def tallies(self, pairs: Iterable[tuple[Array, Array]]) -> list[Tally]:
         """Each sample's neighbours are sought among the others, by each model's own vectors."""
@@ -95,12 +95,18 @@ class Embed(Task[Array]):
         # Among few samples, ten neighbours would be the same ones by chance.
         count = min(NEIGHBOURS, (len(distinct) + 2) // 5)
         sides = exact[distinct], found[distinct]
+        cutoffs = range(count - count // 2, count + count // 2 + 1)
         for probe in evenly(range(len(distinct)), _MOST_PROBES) if count else ():
-            nearest = (set(ranked(x[probe], x, count + 1)) - {probe} for x in sides)
-            shared = min(len(set.intersection(*nearest)), count)
-            index = distinct[probe]
-            tallies[index] = tallies[index]._replace(units=count, agreed=shared)
+            one, other = ([i for i in ranked(x[probe], x, 2 * count) if i != probe] for x in sides)
+            lost = {n: len(set(one[:n]) - set(other[:n])) for n in cutoffs}
+            own = tallies[index := distinct[probe]]
+            extra = np.array([own.extra[0], np.mean(list(lost.values()))])
+            tallies[index] = own._replace(units=count, agreed=count - lost[count], extra=extra)
         return tallies
+
+    def forecast(self, total: Tally) -> Callable[[Tally], float]:
+        """Whether two swap at one rank is chance, which the ranks on both sides average out."""
+        return lambda tally: float(1 - tally.extra[1] / tally.units)
 
     def figures(self, total: Tally) -> dict[str, float]:
         return {"cosine": float(total.extra[0] / total.weight)}
