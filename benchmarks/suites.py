@@ -117,6 +117,18 @@ def _for_target(model: str, target: str) -> Trial:
     return Trial(model, Ours(f"--target {target}"), FEW, 64, runtime, timed=False, target=target)
 
 
+def _thin(model: str) -> list[Trial]:
+    """Its weights alone show how much of the noise is the activations'."""
+    return [
+        Trial(model, Ours("--task classify --form qdq"), count_kernels=True),
+        Trial(model, Ours("--mode weights"), timed=False),
+        *(
+            Trial(model, tool, runtime="openvino", count_kernels=True)
+            for tool in (Ours("--task classify --target openvino"), NNCF)
+        ),
+    ]
+
+
 SUITES = {
     "peers": Suite(USUAL, [trial for model in HEADLINE for trial in _against_peers(model)]),
     "race": Suite(
@@ -199,6 +211,14 @@ SUITES = {
             Trial(model, tool, runtime="openvino", count_kernels=True)
             for model in ("resnet18", "distilbert")
             for tool in (Ours("--target openvino"), NNCF)
+        ],
+    ),
+    "outliers": Suite(
+        (*QUALITY, "Speed-up", "In integers"),
+        [
+            *(row for model in ("efficientnet", "mobilenet") for row in _thin(model)),
+            Trial("modernbert", Ours("--task embed")),
+            Trial("modernbert", DYNAMIC),
         ],
     ),
     "targets": Suite(

@@ -46,7 +46,8 @@ def allocated(start: Allocation, runs: Runs, blocks: int | None = None) -> Alloc
     frontier = table.plotted(chosen, runs.standing(chosen).closeness_db)
 
     def safer(excess: float) -> Allocation:
-        runs.goal = replace(runs.goal, correction=_SECOND_TRY * excess / runs.excess(chosen))
+        least_db = runs.standing(chosen).closeness_db + decibels(_SECOND_TRY * excess, 1)
+        runs.goal = replace(runs.goal, least_db=least_db)
         return replace(allocated(given, runs), safer=None)
 
     # A miss is not for lack of precision where tokens were pruned, or the model is amply close.

@@ -39,8 +39,8 @@ class Goal:
     reason: str
     is_gate: bool = False
     ample_db: float = math.inf
-    correction: float = 1.0
-    """How many times more harm a check found than these aims did."""
+    least_db: float = -math.inf
+    """The closeness that it takes, where a check found more harm than these aims did."""
 
     def excess(self, standing: Standing, others: Sequence[Standing] = ()) -> float:
         """How many times too much harm there is. The goal holds at 1 or less."""
@@ -48,7 +48,7 @@ class Goal:
         worst = max(_excesses(self.aims, standing, near), default=0) ** 2
         worst /= noise_of(standing.optimism_db)
         worst = min(worst, noise_of(standing.closeness_db - self.ample_db) or math.inf)
-        return self.correction * max(worst, 1e-3)
+        return max(worst, noise_of(standing.closeness_db - self.least_db), 1e-3)
 
     def is_missed(self, standing: Standing) -> bool:
         known = (x.requirement for x in self.aims if x.requirement.name in standing.expected)

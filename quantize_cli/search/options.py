@@ -51,6 +51,22 @@ def _finer_inputs(start: Allocation, _: Trials) -> Allocation:
     return start.with_choices(finer)
 
 
+def _two_part_tables(start: Allocation, _: Trials) -> Allocation:
+    """It costs no time, and a table's error would hide what the later options gain."""
+    draft = start.quantizer.draft
+    is_offered = "two-part" in draft.format.steps and not start.quantizer.rounder.mirrors
+    tables = (n for n, x in draft.layers.items() if x.kind == "table" and is_offered)
+    plain = (name for name in tables if start.choices[name].precision == "weights")
+    return start.with_choices(dict.fromkeys(plain, Choice("two-part")))
+
+
+def _all_rotated(start: Allocation, _: Trials) -> Allocation:
+    """A layer's own error hides that of a few quiet channels, on which later ones may depend."""
+    errors = start.quantizer.draft.errors
+    able = (n for n, x in errors.items() if x.keys() >= {"rotated", start.choices[n].precision})
+    return start.with_choices(dict.fromkeys(able, Choice("rotated")))
+
+
 def _float_stem(start: Allocation, _: Trials) -> Allocation:
     """An integer Conv rounds its output too, which here starts a transformer's residual stream."""
     draft, work = start.quantizer.draft, start.quantizer.work
@@ -108,7 +124,9 @@ class ModelOption(NamedTuple):
 
 MODEL_OPTIONS = (
     ModelOption(_float_stem),
+    ModelOption(_two_part_tables, if_goal_holds=False),
     ModelOption(_finer_inputs),
+    ModelOption(_all_rotated, if_goal_holds=False),
     ModelOption(_unclipped, if_goal_holds=False),
     ModelOption(partial(_without, "precautions"), if_goal_holds=True),
     ModelOption(partial(_without, "per_token"), if_goal_holds=True),

@@ -22,6 +22,7 @@ from quantize_cli.verify.check import Check
 _LEAST_SAMPLES = 6, 2  # Without a task: for a verdict, and for a ranking.
 _MOST_SAMPLES = 128, 32
 _NODE_WORK = 2e5  # The multiplications that take as long as starting one node.
+_OPENING_ROWS = 100  # Opening a model takes as long as so many rows through each of its weights.
 _LOOKS = (6, 30), (24, 5)
 """A trial stops after so many samples, if they surely miss, by this many times the harm."""
 
@@ -34,7 +35,9 @@ class Runs:
         work = check.driver.length(samples.choose[0]) * (work + _NODE_WORK * len(model.graph))
         affordable = int(effort.trial_work / (work + 1))
         least = effort.task_samples if check.task else _LEAST_SAMPLES
-        many, few = map(min, map(max, (affordable, affordable // 8), least), _MOST_SAMPLES)
+        opening = _OPENING_ROWS * sum(x.parameters for x in start.quantizer.draft.layers.values())
+        wanted = affordable, max(affordable // 8, min(int(opening / (work + 1)), affordable))
+        many, few = map(min, map(max, wanted, least), _MOST_SAMPLES)
 
         plain = check.trials_on(samples.choose.first(many), model)
         plain = replace(plain, driver=check.driver.briefly())

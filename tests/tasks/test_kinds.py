@@ -133,6 +133,17 @@ def test_a_rotation_of_all_vectors_keeps_every_neighbour():
     assert (found.percent, found.count) == (100, 600) and found.figures["cosine"] < 0.5
 
 
+def test_the_forecast_of_shared_neighbours_is_as_true_as_the_count_and_steadier():
+    exact, counted, forecast = draws(64, (1, 24)), [], []
+    for seed in range(1, 41):
+        near = [y + x / 50 for y, x in zip(exact, draws(64, (1, 24), seed), strict=True)]
+        found = agreement("embed", exact, near)
+        counted.append(found.percent)
+        forecast.append(found.expected)
+    assert np.mean(forecast) == pytest.approx(np.mean(counted), abs=0.3)
+    assert np.std(forecast) < np.std(counted) / 2
+
+
 def test_one_vector_that_moves_far_does_not_outweigh_all_others():
     exact = draws(60, (1, 24))
     near = [y + slip / 100 for y, slip in zip(exact, draws(60, (1, 24), seed=1), strict=True)]
