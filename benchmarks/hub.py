@@ -12,6 +12,8 @@ from huggingface_hub import hf_hub_download
 
 TOKENS = {0: "batch", 1: "length"}
 BATCH = {0: "batch"}
+_CONFIGS = "config.json", "tokenizer_config.json"
+_TOKEN_INPUTS = "input_ids", "attention_mask", "token_type_ids"
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,29 @@ EXPORTS = {
         "logits pred_boxes",
         extras=("config.json",),
     ),
+    "reranker": Export(
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "AutoModelForSequenceClassification",
+        "pair",
+        extras=_CONFIGS,
+    ),
+    "ner": Export(
+        "dslim/bert-base-NER", "AutoModelForTokenClassification", "pair", "logits", 2, _CONFIGS
+    ),
+    "squad": Export(
+        "distilbert/distilbert-base-cased-distilled-squad",
+        "AutoModelForQuestionAnswering",
+        output="start_logits end_logits",
+        output_axes=2,
+        extras=_CONFIGS,
+    ),
+    "siglip": Export(
+        "google/siglip-base-patch16-224",
+        "AutoModel",
+        "towers",
+        "logits_per_image logits_per_text text_embeds image_embeds",
+        extras=(*_CONFIGS, "tokenizer.json"),
+    ),
     "smollm2": Export("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", output_axes=2),
 }
 
@@ -62,6 +87,11 @@ INPUTS: dict[str, dict[str, tuple[tuple[int, ...], dict[int, str]]]] = {
     "image": {"pixel_values": ((2, 3, 224, 224), BATCH)},
     "scene": {"pixel_values": ((1, 3, 480, 640), {0: "batch", 2: "height", 3: "width"})},
     "text": {"input_ids": ((2, 16), TOKENS), "attention_mask": ((2, 16), TOKENS)},
+    "pair": dict.fromkeys(_TOKEN_INPUTS, ((2, 16), TOKENS)),
+    "towers": {
+        "input_ids": ((2, 64), {0: "texts", 1: "length"}),
+        "pixel_values": ((3, 3, 224, 224), {0: "pictures"}),
+    },
     "mel": {"input_features": ((1, 80, 3000), BATCH)},
     "wave": {"input_values": ((2, 16000), {0: "batch", 1: "samples"})},
 }
@@ -107,7 +137,7 @@ def _transformers(spec: Export, folder: Path) -> tuple[Any, Callable[..., Any]]:
     import torch
     import transformers
 
-    if spec.inputs == "text":  # some repositories hold only a vocabulary
+    if spec.inputs in ("text", "pair"):  # some repositories hold only a vocabulary
         tokenizer = transformers.AutoTokenizer.from_pretrained(spec.repo)
         tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     else:
@@ -142,13 +172,19 @@ def _trace(spec: Export, network: Any, call: Callable[..., Any], path: Path) -> 
             return call(*inputs)
 
     inputs = INPUTS[spec.inputs]
-    dtype = torch.int64 if spec.inputs == "text" else torch.float32
-    examples = {name: torch.ones(shape, dtype=dtype) for name, (shape, _) in inputs.items()}
+    examples = {
+        name: torch.ones(shape, dtype=torch.int64 if name in _TOKEN_INPUTS else torch.float32)
+        for name, (shape, _) in inputs.items()
+    }
     if "attention_mask" in examples:
         examples["attention_mask"][1, -4:] = 0  # an all-ones mask may be traced away
     axes = {name: dynamic for name, (_, dynamic) in inputs.items()}
     for output in spec.output.split():
         axes[output] = {axis: TOKENS[axis] for axis in range(spec.output_axes)}
+    if spec.inputs == "towers":
+        pictures, texts = {0: "pictures"}, {0: "texts"}
+        axes |= {"image_embeds": pictures, "logits_per_image": pictures | {1: "texts"}}
+        axes |= {"text_embeds": texts, "logits_per_text": texts | {1: "pictures"}}
     with torch.no_grad():
         torch.onnx.export(
             Wrapper().eval(),

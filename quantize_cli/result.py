@@ -43,7 +43,8 @@ class Speed:
     threads: int
     provider: str
     phases: Mapping[str, "Speed"] = field(default_factory=dict)
-    """For a generation loop: the "prompt", with any encoder, and "each token" after it."""
+    """For a generation loop: the "prompt", with any encoder, and "each token" after it.
+    For two towers: the "pictures" and the "texts"."""
     busy: bool = False
     """Whether other programs took the processor. The timing is then on one thread."""
     threads_asked: int = 1
@@ -96,6 +97,8 @@ class TaskScore:
     low: float = -math.inf
     high: float = math.inf
     """The ends of the 95% interval round `drop_percent`. Worked out only for `--max-drop`."""
+    beside: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """Other scores that the task is known by, before and after."""
 
     @property
     def drop_percent(self) -> float:

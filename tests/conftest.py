@@ -24,8 +24,9 @@ classifier (float[N, 64] x) => (float[N, 10] logits) {
 
 @pytest.fixture(autouse=True)
 def shortest_timings(monkeypatch):
-    """No test asserts a measured speed, so none needs a narrow interval for it."""
+    """No test asserts a measured speed, so none needs a narrow interval, or may turn on it."""
     monkeypatch.setattr("quantize_cli.verify.check._TIMING_SECONDS", 0)
+    monkeypatch.setattr("quantize_cli.stages.verify._LEAST_LOSS_MS", float("inf"))
     monkeypatch.setattr("quantize_cli.runtime.timing._TURN_SECONDS", 1e-6)
     monkeypatch.setattr("quantize_cli.runtime.timing._BUSY_TURN_SECONDS", 1e-6)
 

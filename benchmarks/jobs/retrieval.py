@@ -21,8 +21,8 @@ def cranfield(space: Workspace, sources: Path) -> Job:
     folder.mkdir(parents=True, exist_ok=True)
     # The judgements number the queries by their place, and not by the file's own numbers.
     corpus, queries = (
-        _texts(source / "cran.all.1400.xml", "text"),
-        _texts(source / "cran.qry.xml", "title"),
+        cranfield_texts(source / "cran.all.1400.xml", "text"),
+        cranfield_texts(source / "cran.qry.xml", "title"),
     )
     for name, texts in (("corpus", corpus), ("queries", queries)):
         lines = (json.dumps({"_id": key, "text": text}) for key, text in texts.items())
@@ -70,6 +70,6 @@ def cranfield(space: Workspace, sources: Path) -> Job:
     )
 
 
-def _texts(path: Path, element: str) -> dict[str, str]:
+def cranfield_texts(path: Path, element: str) -> dict[str, str]:
     found = re.findall(f"<{element}>(.*?)</{element}>", path.read_text(), re.DOTALL)
     return {str(n): " ".join(text.split()) for n, text in enumerate(found, 1) if text.strip()}

@@ -7,6 +7,7 @@ import numpy as np
 
 from quantize_cli.data.selection import Pick
 from quantize_cli.data.shaping.conform import show_shape
+from quantize_cli.numerics.padding import READ
 from quantize_cli.numerics.tensors import Array
 
 _LOOKED_AT = 8  # Each is read once more, for one line of the summary.
@@ -20,6 +21,7 @@ def describe(origin: str, available: int, picks: Sequence[Pick]) -> str:
     for pick in looked_at:
         for name, values in pick.sample.read().items():
             seen.setdefault(name, []).append((values.shape, _extremes(values)))
+    seen.pop(READ, None)
     parts = [_input(name, found) for name, found in itertools.islice(seen.items(), _INPUTS_SHOWN)]
     if len(seen) > _INPUTS_SHOWN:
         parts.append(f"{len(seen) - _INPUTS_SHOWN} more inputs")

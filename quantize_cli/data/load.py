@@ -189,6 +189,9 @@ def _evaluated(division: _Division) -> Samples:
         queries = spread(scoring.queries, context, len(scoring.queries))
         corpus = [replace(x, group=x.identity) for x in in_order(check)]
         check = [replace(x, index=len(check) + x.index) for x in queries]
+    elif scoring and scoring.corpus:
+        needed = in_order(spread(scoring.corpus, context, len(scoring.corpus)))
+        corpus = [replace(x, index=len(check) + x.index, group=x.identity) for x in needed]
     if division.pool is None:
         chosen = Selection([], in_order(*grouped(check)), held_out=True)
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -74,6 +75,14 @@ class Sample:
     origin: str | None = None
     """The document, recording or query of which it is one part."""
 
+    texts: tuple[str, ...] = ()
+    """Those that were tokenized for it."""
+
+    def cell(self, names: Sequence[str]) -> str | None:
+        """In the first of these columns that its row has."""
+        cells = {column_key(name): value for name, value in (self.cells or {}).items()}
+        return next((cells[name] for name in names if name in cells), None)
+
     def identity(self) -> str:
         return self.digest() if self.digest else hash_feed(self.read())
 
@@ -106,6 +115,10 @@ class Context:
     """Whether a sample is a stream's whole sequence. `inputs` then leaves out the states."""
     splits_pairs: bool = False
     """Whether the two texts of a row are two samples, as an embedding model takes them."""
+    in_lists: bool = False
+    """Whether the samples of one query are drawn together."""
+    has_towers: bool = False
+    """Whether pictures and texts go their own ways through the model, in any numbers."""
     loop: Loop | None = None
     """The kind of job, if it has many calls. `inputs` are then those of its first."""
 
@@ -136,6 +149,8 @@ class Metric:
     doubt: str | None = None
     """Why a drop in this score would prove nothing."""
     error_rate: bool = False
+    beside: Metric | None = None
+    """A second score, which is reported and never gated."""
 
 
 class Split(Lazy[Feed]):
@@ -196,6 +211,10 @@ class Samples:
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256("".join(self.calibration_ids).encode()).hexdigest()
+
+
+def column_key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def companion_folders(model: Path) -> list[Path]:

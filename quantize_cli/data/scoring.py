@@ -19,6 +19,8 @@ class Scoring:
     """Whether every evaluation sample is scored, and not only `--samples` of them."""
     queries: Sequence[Sample] = ()
     """Samples that came with the labels. Their indices follow those of the evaluation samples."""
+    corpus: Sequence[Sample] = ()
+    """The same for samples that every part of the evaluation needs, such as the classes' texts."""
 
 
 class ChooseScoring(Protocol):

@@ -1,5 +1,6 @@
 """Which samples fit, which choose and which check. Related samples stay on one side."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +23,7 @@ HOLD_OUT_AT_MOST = 32  # More narrow an SQNR little, and each costs two runs.
 _HALVE_FROM = 4  # For a gate, which needs evidence, and for sequences, which have many steps.
 _ENOUGH_TO_CALIBRATE = 32  # A task or a gate takes up to half of the others.
 _CACHE_BYTES = 1 << 30
+_LIST = 8  # Documents of one query. More give more pairs, from fewer queries.
 _LEAST_TO_CHOOSE, _MOST_TO_CHOOSE = 4, 64
 
 
@@ -64,7 +66,7 @@ def apart_from(samples: Sequence[Sample], check: Sequence[Pick], context: Contex
     """Calibration samples that are not among the evaluation samples `check`, or like them."""
     wanted, known = min(context.options.samples, len(samples)), {x.identity for x in check}
     found, missing = list[Pick](), wanted
-    for pick in _identify(samples, _shuffled(len(samples), context.options.seed), context, wanted):
+    for pick in _identify(samples, _drawn(samples, context), context, wanted):
         found.append(pick)
         if not (missing := missing - (pick.identity not in known)):
             break
@@ -129,7 +131,7 @@ def split_of(picks: Sequence[Pick], fitted: int = 0) -> Split:
 
 def spread(samples: Sequence[Sample], context: Context, count: int, skip: int = 0) -> list[Pick]:
     """The next so many of one shuffled order."""
-    chosen = _shuffled(len(samples), context.options.seed)[skip : skip + count]
+    chosen = _drawn(samples, context)[skip : skip + count]
     return list(
         track(_identify(samples, chosen, context, len(chosen)), "Reading samples", len(chosen))
     )
@@ -154,6 +156,18 @@ def _nothing_held_out(picks: Sequence[Pick], reason: str, context: Context) -> S
         f"No sample was held out, as {reason}: the figures are from the calibration samples."
     )
     return Selection(in_order(picks), in_order(picks), held_out=False)
+
+
+def _drawn(samples: Sequence[Sample], context: Context) -> Array:
+    """In a shuffled order or, for a ranking, a few of one query and then a few of the next."""
+    order = _shuffled(len(samples), context.options.seed)
+    if not context.in_lists:
+        return order
+    counts, queries, keys = Counter[object](), dict[object, int](), []
+    for query in (samples[int(index)].origin for index in order):
+        keys.append((counts[query] // _LIST, queries.setdefault(query, len(queries))))
+        counts[query] += 1
+    return np.asarray(order[np.lexsort(np.transpose(keys)[::-1])])
 
 
 def _shuffled(count: int, seed: int) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:

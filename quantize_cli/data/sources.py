@@ -9,11 +9,13 @@ from pathlib import Path
 
 from quantize_cli.data import objects
 from quantize_cli.data.formats.user_code import REFERENCE, load_function
+from quantize_cli.data.hidden_tokens import with_read_positions
 from quantize_cli.data.preprocess.token_inputs import role_of
-from quantize_cli.data.readers import Reader, all_readers, reader_for
+from quantize_cli.data.readers import Reader, all_readers, images, reader_for, text
 from quantize_cli.data.sample import Context, DataSource, Sample, UnfedInputs
 from quantize_cli.data.shaping.batches import fill_batches, side_by_side
 from quantize_cli.data.shaping.conform import show_inputs
+from quantize_cli.data.shaping.towers import paired, tower_inputs
 from quantize_cli.data.unread import TEXT_SUFFIXES, folder_files, named_file
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import TensorSpec
@@ -38,6 +40,12 @@ class Pool:
     files: tuple[Path, ...] = ()
     """Those that were named one by one."""
     synthetic: bool = False
+    captions: Sequence[Sample] = ()
+    """For two towers: each text by itself."""
+
+    def holds(self, labels: Path | None) -> bool:
+        """Whether any labels are in the data's own rows."""
+        return labels is None or any(labels.samefile(file) for file in self.files)
 
 
 def as_paths(source: DataSource | None) -> list[str] | None:
@@ -53,11 +61,13 @@ def open_source(source: DataSource, context: Context, label: str) -> Pool:
     paths = as_paths(source)
     if not paths:
         samples = _some(objects.read(source, context, label), label)
-        return Pool("memory", fill_batches(samples, context))
+        return Pool("memory", _as_fed(samples, context))
     places = [Path(_split_input(path, context)[1]) for path in paths]
+    samples, captions = _of_towers(places, context) or (_read_paths(paths, context), ())
     return Pool(
         ", ".join(paths) if len(paths) < 4 else f"{paths[0]} and {len(paths) - 1} more",
-        fill_batches(_read_paths(paths, context), context),
+        _as_fed(samples, context),
+        captions=captions,
         folders=tuple(filter(os.path.isdir, places)),
         files=tuple(filter(os.path.isfile, places)),
     )
@@ -76,9 +86,44 @@ def open_default(context: Context) -> Pool | None:
     for folder, nested in places + [(root, False) for root in roots]:
         files = list_files(folder, nested=nested) if os.path.isdir(folder) else []
         if files if context.loop == "user" else _by_reader(files, context):
-            samples = fill_batches(_read_folder(folder, files, context), context)
-            return Pool(str(folder), samples, folders=(folder,))
+            found = _of_towers([folder], context) or (_read_folder(folder, files, context), ())
+            return Pool(str(folder), _as_fed(found[0], context), (folder,), captions=found[1])
     return None
+
+
+def _as_fed(samples: Sequence[Sample], context: Context) -> Sequence[Sample]:
+    return with_read_positions(fill_batches(samples, context), context)
+
+
+def _of_towers(
+    places: Sequence[Path], context: Context
+) -> tuple[Sequence[Sample], Sequence[Sample]] | None:
+    """The samples and the texts. None unless the data is files of pictures and of texts."""
+    if not (context.has_towers and all(map(os.path.exists, places))):
+        return None
+    sides = [replace(context, inputs=inputs) for inputs in tower_inputs(context.inputs)]
+
+    def files_of(kind: str, some: Sequence[Path]) -> list[Path]:
+        own = sides[kind == "text"]
+        listed = [x for place in some for x in ([place] if place.is_file() else list_files(place))]
+        readers = {x: reader_for(x.suffix, own) for x in listed}
+        usable = (x for x, reader in readers.items() if reader and reader.kind == kind)
+        return [x for x in usable if x in places or not _is_companion(x, readers[x], own)]
+
+    pictures = files_of("image", places)
+    # Among pictures, a table is more often about them than a list of captions.
+    texts = files_of("text", [x for x in places if not files_of("image", [x])] or places)
+    if not (pictures or texts):
+        return None
+    if not (pictures and texts):
+        lacking = "texts" if pictures else "pictures"
+        raise InputError(
+            f"{places[0]}: the model has two towers, so it needs {lacking} too. "
+            "Give the option twice, as in --data photos/ --data captions.txt."
+        )
+    context.files.update(pictures, texts)
+    captions = _some(text.read(texts, sides[1]), texts[0])
+    return paired(images.read(pictures, sides[0]), captions, sides[1]), captions
 
 
 def _some(samples: Sequence[Sample], where: object) -> Sequence[Sample]:
@@ -150,7 +195,7 @@ def _read_path(given: str, context: Context) -> Sequence[Sample]:
     context.files.add(path)
     if context.loop == "user" and path.is_file():
         return named_file(path, context)
-    reader = reader_for(path.suffix, context)
+    reader = reader_for(path.suffix, context, is_named=True)
     if reader is None or not path.is_file():
         raise InputError(f"{path}: is not a kind of file that can be read. {_what_is_read()}")
     return reader.read([path], context)

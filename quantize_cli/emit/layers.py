@@ -88,9 +88,7 @@ def _is_positive(x: ir.Value) -> bool:
 
 
 def _by_token(writer: Writer, x: ir.Value, form: TokenScale) -> tuple[ir.Value, ir.Value]:
-    peaks = writer.reduce("ReduceMax", x, -1)
-    if form.magnitude:  # Reading the tensor twice is faster than writing its magnitudes.
-        peaks = writer.op("Max", peaks, writer.op("Neg", writer.reduce("ReduceMin", x, -1)))
+    peaks = writer.reduce("ReduceMax", writer.op("Abs", x) if form.magnitude else x, -1)
     # A row of zeros needs no floor: whatever codes it gets, its size of 0 multiplies them.
     sizes = (
         peaks

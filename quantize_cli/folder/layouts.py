@@ -20,6 +20,8 @@ _FILE_SETS = (
     ("decoder_model", "decoder_with_past_model"),
     ("decoder_model",),
 )
+TOWER_FILES = ("vision_model", "text_model")
+"""Beside a file of the whole model, these are other models, and no other form of it."""
 _PLACES = ("", "onnx")
 _VARIANT = re.compile(
     r"[._-](quant(ized)?|q?u?int(4|8|16)|q[48](f16)?|bnb4|fp16|O[1-4])([._-]|$)", re.IGNORECASE
@@ -38,7 +40,7 @@ def known_files(folder: Path, found: Sequence[Path]) -> dict[str, Path]:
     if (folder / GENAI_CONFIG).is_file():
         return _genai_files(folder, found)
     for place in _PLACES:
-        for stems in _FILE_SETS:
+        for stems in (*_FILE_SETS, TOWER_FILES):
             files = {stem: Path(place, f"{stem}.onnx") for stem in stems}
             if set(files.values()) <= set(found):
                 return files

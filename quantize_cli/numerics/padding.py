@@ -4,9 +4,14 @@ import numpy as np
 
 from quantize_cli.numerics.tensors import Array, Feed
 
+READ = "(read positions)"
+"""An entry of a feed that no model is given: true at each token whose outputs are read."""
+
 
 def real_tokens(feed: Feed) -> Array | None:
     """True at each real token, if the feed has a padding mask that hides some."""
+    if READ in feed:
+        return None if feed[READ].all() else feed[READ]
     for name, values in feed.items():
         if "mask" not in name.lower() or values.ndim < 2 or values.shape[2:] not in ((), (1,)):
             continue

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from quantize_cli.graph.edit import name_of, reached, subgraphs
+from quantize_cli.graph.edit import made_by, name_of, reached, subgraphs
 from quantize_cli.plan.operators import WEIGHTED
 
 _SELECTING = ("NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique")
@@ -23,6 +23,10 @@ def selected_outputs(model: ir.Model) -> frozenset[str]:
 
 def suppressed_outputs(model: ir.Model) -> frozenset[str]:
     return _downstream(model, lambda node: node.op_type == "NonMaxSuppression")
+
+
+def sigmoid_outputs(model: ir.Model) -> frozenset[str]:
+    return frozenset(name_of(x) for x in model.graph.outputs if made_by(x, "Sigmoid"))
 
 
 def _downstream(model: ir.Model, is_start: Callable[[ir.Node], bool]) -> frozenset[str]:

@@ -216,7 +216,8 @@ def agreement_basis(found: Agreement) -> str:
 
 def task_line(task: TaskScore) -> str:
     scores = f"{task.float_score:.4g} -> {task.quantized_score:.4g}"
-    return f"{task.name} {scores}, {task_change(task)} on {words.count(task.samples, 'sample')}"
+    line = f"{task.name} {scores}, {task_change(task)} on {words.count(task.samples, 'sample')}"
+    return line + "".join(f"; {name} {a:.4g} -> {b:.4g}" for name, (a, b) in task.beside.items())
 
 
 def task_change(task: TaskScore) -> str:

@@ -18,6 +18,7 @@ from quantize_cli.errors import InputError, ToolError
 from quantize_cli.graph.imitations import IMITATED, Imitation
 from quantize_cli.graph.optional_inputs import restore_defaults
 from quantize_cli.graph.store import as_file
+from quantize_cli.numerics.padding import READ
 from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.runtime.qnn import QNN, require_qnn, use_qnn
 from quantize_cli.support.heap import release_freed_memory
@@ -117,6 +118,7 @@ class Session:
 
     def run(self, feed: Feed, names: Sequence[str] | None = None) -> Feed:
         names = self.output_names if names is None else list(names)
+        feed = {name: x for name, x in feed.items() if name != READ}
         try:
             return dict(zip(names, self._session.run(names, feed), strict=True))
         except Exception as error:

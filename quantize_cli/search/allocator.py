@@ -122,6 +122,11 @@ def _most_faithful(table: CostTable, runs: Runs, default: Allocation) -> Allocat
         figures = table.figures_of(point)
         seen.append((max(np.nanmax(over), 1), figures[HARM], point))
         point = table.most_faithful(np.where(np.isnan(over), unnamed, figures[1:] / over / 1.003))
+        held, missed = ([x for by, _, x in seen if (by == 1) == side] for side in (True, False))
+        if held and missed and any(point.is_like(other) for *_, other in seen):
+            # The estimates lead in a circle, so what lies between the two is tried.
+            between = (table.figures_of(held[-1]) + table.figures_of(missed[-1]))[1:] / 2
+            point = table.most_faithful(np.where(np.isnan(over), unnamed, between))
         if any(point.is_like(other) for *_, other in seen):
             break
     return min(seen, key=lambda x: x[:2])[2]

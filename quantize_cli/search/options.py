@@ -56,7 +56,7 @@ def _two_part_tables(start: Allocation, _: Trials) -> Allocation:
     draft = start.quantizer.draft
     is_offered = "two-part" in draft.format.steps and not start.quantizer.rounder.mirrors
     tables = (n for n, x in draft.layers.items() if x.kind == "table" and is_offered)
-    plain = (name for name in tables if start.choices[name].precision == "weights")
+    plain = (name for name in tables if start.choices[name].spec.rank < PRECISIONS["two-part"].rank)
     return start.with_choices(dict.fromkeys(plain, Choice("two-part")))
 
 

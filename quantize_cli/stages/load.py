@@ -13,23 +13,33 @@ import onnx
 from quantize_cli.data.fresh_states import fresh_states, in_sequences
 from quantize_cli.data.load import Pools, context_for, divided, open_pools
 from quantize_cli.data.sample import Context, DataSource, Samples, UnfedInputs
+from quantize_cli.data.shaping.towers import tower_inputs
 from quantize_cli.drivers.decoder import cache_windows, is_cache, present_of
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.drivers.generation import Generation
 from quantize_cli.drivers.single_call import SingleCall
 from quantize_cli.drivers.state import State, evident_states, named_states
 from quantize_cli.drivers.stream import Streaming
+from quantize_cli.drivers.towers import TowersInOneFile, TowersInTwoFiles, vector_outputs
 from quantize_cli.errors import InputError
 from quantize_cli.folder.source import FolderSource, read_folder
 from quantize_cli.graph.edit import input_specs, spec_of
 from quantize_cli.graph.load import Source, read_model
 from quantize_cli.graph.optional_inputs import has_default
-from quantize_cli.plan.outputs import independent_outputs, selected_outputs, suppressed_outputs
+from quantize_cli.graph.parts import is_joined, parts_of
+from quantize_cli.numerics.tensors import TensorSpec
+from quantize_cli.plan.outputs import (
+    independent_outputs,
+    selected_outputs,
+    sigmoid_outputs,
+    suppressed_outputs,
+)
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.runtime.session import Machine
 from quantize_cli.runtime.versions import check_versions
 from quantize_cli.stages.loops import (
     cache_sizes_of,
+    files_of,
     generation_driver,
     loop_of,
     sample_inputs,
@@ -40,6 +50,8 @@ from quantize_cli.tasks.companions import setup_from
 from quantize_cli.tasks.labels.choose import choose_scoring
 from quantize_cli.tasks.task import Task, TaskSetup
 from quantize_cli.verify.equivalence import reference_for
+
+_SPELLED = ("ctc", "lm", "rank", "span", "tag")  # The tasks whose answers a tokenizer spells.
 
 
 class Workload(NamedTuple):
@@ -71,11 +83,13 @@ def workload_for(
     machine: Machine,
 ) -> Workload:
     loop = "user" if recipe.task.driver is not None else loop_of(source)
-    inputs = sample_inputs(source, loop) if loop else input_specs(source.model)
+    parts = parts_of(source.model).values()
+    inputs = sample_inputs(source, loop) if loop else sum(map(input_specs, parts), ())
     outputs = () if loop else tuple(map(spec_of, source.model.graph.outputs))
     context = replace(
         context_for(inputs, outputs, recipe.data, source.path),
         loop=loop,
+        has_towers=not loop and _has_towers(inputs, outputs),
         metadata=source.model.metadata_props,
         optional=()
         if loop
@@ -87,6 +101,10 @@ def workload_for(
     return (_of_many_calls if loop else _of_one_file)(
         source, data, eval_data, recipe, machine, context
     )
+
+
+def _has_towers(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
+    return all(tower_inputs(inputs)) and len(vector_outputs([x.name for x in outputs])) == 2
 
 
 def _of_many_calls(
@@ -129,7 +147,7 @@ def _refuse_single_call_options(recipe: Recipe) -> None:
     }
     if flag := next(filter(given.get, given), None):
         raise InputError(
-            f"{flag} is for one file at a time, and not for a generation loop or --driver. "
+            f"{flag} is for one file at a time, and not for a loop, two towers or --driver. "
             "Leave it out, or pass one .onnx file."
         )
 
@@ -151,13 +169,14 @@ def _of_one_file(
         independent=independent_outputs(model),
         selected=selected_outputs(model),
         suppressed=suppressed_outputs(model),
+        sigmoids=sigmoid_outputs(model),
     )
     choice = choose_task(asked.task, setup)
     # A model with no head gives nothing for a pair, unless the user says that it gets one.
     is_headless = all(HEADLESS.search(spec.name) for spec in outputs)
     splits = choice.name == "embed" or (is_headless and not recipe.data.text_column)
     context = replace(context, splits_pairs=splits)
-    context.used.update(["tokenizer"] * (choice.name in ("ctc", "lm")))  # It spells their answers.
+    context.used.update(["tokenizer"] * (choice.name in _SPELLED))
     named = named_states(asked.state, context.inputs, outputs) if asked.state else ()
     pools, states = _opened(data, eval_data, context, named)
     if states and recipe.pruning.prune_tokens is not None:
@@ -166,6 +185,11 @@ def _of_one_file(
     judged = [spec for spec in outputs if spec.name not in {state.output for state in states}]
     unread = _unread([spec.name for spec in judged], asked.outputs)
     driver: Driver = SingleCall(machine, unread, frozenset(map(present_of, cache_windows(model))))
+    if is_joined(model):
+        _refuse_single_call_options(recipe)
+        driver = TowersInTwoFiles(machine, unread, files=files_of(source))
+    elif context.has_towers:
+        driver = TowersInOneFile(machine, unread)
     driver = Streaming(machine, unread, states=states) if states else driver
     task, feed = None, None if choice.name == "signal" else pools.first_feed()
     if feed is not None:
@@ -185,6 +209,7 @@ def _of_one_file(
 
 
 def _divided(pools: Pools, task: Task[Any] | None) -> Samples:
+    pools = replace(pools, context=replace(pools.context, in_lists=bool(task and task.in_lists)))
     return divided(pools, partial(choose_scoring, task), has_task=task is not None)
 
 

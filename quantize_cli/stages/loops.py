@@ -15,7 +15,7 @@ from quantize_cli.drivers.generation import ENCODER, Generation
 from quantize_cli.drivers.greedy import greedy_from
 from quantize_cli.drivers.user_function import SAMPLE, UserFunction
 from quantize_cli.errors import InputError
-from quantize_cli.folder.layouts import GENAI_CONFIG, no_known_loop, onnx_files
+from quantize_cli.folder.layouts import GENAI_CONFIG, TOWER_FILES, no_known_loop, onnx_files
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.edit import input_specs, name_of
 from quantize_cli.graph.load import Source
@@ -30,7 +30,7 @@ _CAUSAL = ("ForCausalLM", "LMHeadModel")
 
 def loop_of(source: Source) -> Loop | None:
     """None for a model of one call. Raises InputError for a folder that is neither."""
-    if not isinstance(source, FolderSource):
+    if not isinstance(source, FolderSource) or tuple(source.parts) == TOWER_FILES:
         return None
     models = dict(zip(source.parts, parts_of(source.model).values(), strict=True))
     decoders = [model for stem, model in models.items() if stem != ENCODER]
@@ -74,7 +74,7 @@ def generation_driver(source: Source, context: Context, machine: Machine) -> Gen
         )
     return Generation(
         machine,
-        files=_files(source),
+        files=files_of(source),
         greedy=greedy,
         decode=_detokenizer(context),
         cache_sizes=cache_sizes_of(source, context),
@@ -94,7 +94,7 @@ def user_driver(
         except RunError as error:  # Whether the feed or the model is at fault, the caller knows.
             raise RunError(f"{error} The call came from {label}{line_in(error, label)}.") from error
 
-    return UserFunction(machine, files=_files(source), function=guarded, label=label)
+    return UserFunction(machine, files=files_of(source), function=guarded, label=label)
 
 
 def cache_sizes_of(source: Source, context: Context) -> CacheSizes:
@@ -122,7 +122,7 @@ def _names_causal(folder: Path) -> bool:
     return named_architecture(config, *_CAUSAL) is not None
 
 
-def _files(source: Source) -> dict[str, Path]:
+def files_of(source: Source) -> dict[str, Path]:
     if isinstance(source, FolderSource):
         return {stem: part.file for stem, part in source.parts.items()}
     file = Path(source.path.name if source.path else "model.onnx")

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from quantize_cli.data.preprocess.embedder import Embedder
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.recipe.task_names import TASK_NAMES
@@ -47,7 +48,7 @@ def choose_task(asked: str, setup: TaskSetup) -> TaskChoice:
     if asked != "auto":
         return TaskChoice(asked)
     # A config describes the models of a loop, and not what the loop makes of their outputs.
-    setup = replace(setup, config={}, pooling={}) if setup.loop else setup
+    setup = replace(setup, config={}, embedder=Embedder()) if setup.loop else setup
     for name in TASK_NAMES:
         if evidence := task_named(name).evidence(setup):
             return TaskChoice(name, evidence)

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantize_cli.data.formats.alphabet import read_alphabet, symbols_in
 from quantize_cli.data.formats.user_code import load_function, running
+from quantize_cli.data.preprocess.embedder import embedder_of
 from quantize_cli.data.sample import Context
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.recipe.options import TaskOptions
@@ -28,7 +29,8 @@ def setup_from(context: Context, options: TaskOptions, metadata: Mapping[str, st
     return TaskSetup(
         metadata=metadata,
         config=context.config("config.json"),
-        pooling=context.config("1_Pooling/config.json"),
+        embedder=embedder_of(context),
+        has_towers=context.has_towers,
         alphabet=alphabet,
         decode=_decoder(options.decode),
         bgr=context.options.bgr,

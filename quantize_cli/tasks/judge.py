@@ -22,8 +22,8 @@ from quantize_cli.tasks.task import Tally, Task, TaskSetup, row_of_batch, total_
 from quantize_cli.verdict.intervals import Estimate, by_group, estimate
 
 _EXHIBITS = 4  # More make the report longer, and show the same faults.
-
-
+_STRETCHES = (-2, 2)
+"""Times the real error. With the real one, they change five times as many answers to count."""
 _FOLDS = 16  # For the interval of a score. Each costs one scoring of all the samples.
 
 
@@ -73,12 +73,12 @@ class Judge:
         """The answers may be to the first few samples only."""
         noises, expected = list[float](), {}
         answers = self._noting(answers, noises)
-        answers = kept(answers) if self.holds_sqnr else answers
+        answers = kept(answers) if self.holds_sqnr or self._has_margins else answers
         if self.task is not None and self.task_steers:
             total = total_of(tallies := self._tallies(answers))
             closeness_db = decibels(total.weight, total.loss)
             if total.units:
-                expected["min-agreement"] = self._agreement(tallies, self.task.forecast(total))
+                expected["min-agreement"] = self._forecast(self.task, tallies, answers)
         if self.sqnr_steers:
             outputs = self.signal.qualities(answers, louder, proves=False)
             expected["min-sqnr"] = worst_sqnr(outputs, len(set(self.groups)))
@@ -111,10 +111,36 @@ class Judge:
         found, figures, expected = Estimate(math.nan, math.nan, math.nan), {}, math.nan
         if total.units:
             found, figures = self._agreement(tallies, task.share, True), task.figures(total)
-            expected = 100 * task.forecast(total)(total)
+            expected = self._forecast(task, tallies, answers).value
         counted = round(total.units), task.unit, floor, figures, expected
         agreement = Agreement(task.name, task.measure, found.value, found.low, found.high, *counted)
         return agreement, tuple(self._exhibits(task, tallies, answers, places))
+
+    @property
+    def _has_margins(self) -> bool:
+        return self.task is not None and self.task.has_margins
+
+    def _forecast(
+        self, task: Task[Any], tallies: Sequence[Tally], answers: Iterable[Feed]
+    ) -> Estimate:
+        """On further samples. Where too few answers change to count, larger errors change more."""
+        total = total_of(tallies)
+        if not task.has_margins:
+            return self._agreement(tallies, task.forecast(total))
+        sides = [tallies, *(self._tallies(self._stretched(answers, x)) for x in _STRETCHES)]
+        times, steadier = 1 + sum(map(abs, _STRETCHES)), []
+        for own, *others in zip(*sides, strict=True):
+            lost = sum(x.units - x.agreed for x in (own, *others)) / times
+            steadier.append(own._replace(agreed=own.units - lost))
+        changed, expected = (x.units - x.agreed for x in (total, total_of(steadier)))
+        # A count that plainly disagrees is believed.
+        is_belied = changed - 2 * math.sqrt(changed) > expected
+        return self._agreement(tallies if is_belied else steadier, task.share)
+
+    def _stretched(self, answers: Iterable[Feed], times: float) -> Iterator[Feed]:
+        assert self.task is not None
+        for exact, found in zip(self.reference, answers, strict=False):
+            yield {x: exact[x] + times * (found[x] - exact[x]) for x in self.task.outputs}
 
     def _agreement(
         self, tallies: Sequence[Tally], share: Callable[[Tally], float], proves: bool = False
@@ -143,10 +169,12 @@ class Judge:
         rows = [(index, row) for index, n in self._row_counts.items() for row in range(n)]
         shares = [task.share(x) if x.units else 1 for x in tallies]
         lost = [(x.units * (1 - share), x.loss) for x, share in zip(tallies, shares, strict=True)]
+        related = list(self._pairs(answers)) if task.relates else []
         for item in sorted(range(len(lost)), key=lost.__getitem__, reverse=True)[:_EXHIBITS]:
             index, row = rows[item]
             sample, count = self.samples[index], self._row_counts[index]
             exact, found = self._exact[index][row], task.read(answers[index], sample)[row]
+            exact, found = related[item] if related else (exact, found)
             feed = row_of_batch(sample, row, count)
             place = places[index] + f", row {row + 1}" * (count > 1)
             panels = task.panel(exact, found, feed), task.panel(found, exact, feed)
@@ -170,10 +198,14 @@ class Judge:
         return [[answer[name].shape for name in self.task.outputs] for answer in self.reference]
 
     def _tallies(self, answers: Iterable[Feed]) -> list[Tally]:
+        assert self.task is not None
+        return self.task.tallies(self._pairs(answers))
+
+    def _pairs(self, answers: Iterable[Feed]) -> Iterator[tuple[Any, Any]]:
         task = self.task
         assert task is not None
 
-        def pairs() -> Iterator[tuple[Any, Any]]:
+        def alone() -> Iterator[tuple[Any, Any]]:
             for index, answer in enumerate(answers):
                 shapes = [answer[name].shape for name in task.outputs]
                 if task.fixed_shapes and shapes != self._shapes[index]:
@@ -185,7 +217,9 @@ class Judge:
                 self._row_counts[index] = len(exact)
                 yield from zip(exact, task.read(answer, self.samples[index]), strict=True)
 
-        return task.tallies(pairs())
+        if not task.relates:
+            return alone()
+        return zip(*map(task.among, zip(*alone(), strict=True)), strict=True)
 
     @cached_property
     def metric(self) -> Metric | None:
@@ -199,6 +233,9 @@ class Judge:
         found = TaskScore(
             metric.name, *scores, len(answers), metric.higher_is_better, metric.error_rate
         )
+        if other := metric.beside:
+            both = other.score(self.reference), other.score(answers)
+            found = replace(found, beside={other.name: both})
         if not with_interval:
             return found
         # Any score will do for this: each fold's part in the drop, with all other answers exact.

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from quantize_cli.data.preprocess.configs import named_architecture
+from quantize_cli.data.preprocess.embedder import Embedder
 from quantize_cli.data.sample import Context, Loop
 from quantize_cli.data.scoring import Scoring
 from quantize_cli.data.sources import Pool
@@ -32,11 +33,14 @@ class TaskSetup:
     """Outputs whose rows come in an order that near ties can change."""
     suppressed: frozenset[str] = frozenset()
     """Outputs that follow a NonMaxSuppression."""
+    sigmoids: frozenset[str] = frozenset()
+    """Outputs that a Sigmoid gives."""
     metadata: Mapping[str, str] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
     """Hugging Face's `config.json`."""
-    pooling: Mapping[str, Any] = field(default_factory=dict)
-    """sentence-transformers' `1_Pooling/config.json`."""
+    embedder: Embedder = field(default_factory=Embedder)
+    has_towers: bool = False
+    """Whether it takes both pictures and texts, and gives each a vector of its own."""
     alphabet: Callable[[], Sequence[str]] = tuple
     decode: str | Callable[[Feed, Feed], Any] | None = None
     """A layout's name, or the user's function of a picture's outputs and inputs."""
@@ -86,6 +90,13 @@ class Task(ABC, Generic[Item]):
     small_items: ClassVar[bool] = True
     """Whether all the float model's items may stay in memory."""
     fixed_shapes: ClassVar[bool] = True
+    relates: ClassVar[bool] = False
+    """Whether an item is complete only `among` the others."""
+    has_margins: ClassVar[bool] = False
+    """Whether twice the error in its outputs changes twice as many of its answers."""
+    in_lists: ClassVar[bool] = False
+    """Whether the samples of one query must be drawn together."""
+    needs_labels: ClassVar[bool] = True
     reads_features: ClassVar[bool] = False
     reads_text: ClassVar[bool] = False
     """Whether its agreement is that of what a loop writes by itself."""
@@ -125,6 +136,10 @@ class Task(ABC, Generic[Item]):
     def scoring(self, pool: Pool, context: Context) -> Scoring | None:
         """The score against the pool's labels, if it has any. By default, top-1 on classes."""
         return class_scoring(pool, context)
+
+    def among(self, items: Sequence[Item]) -> Sequence[Item]:
+        """One model's items, each with what it has only beside the others, such as its rivals."""
+        return items
 
     def tallies(self, pairs: Iterable[tuple[Item, Item]]) -> list[Tally]:
         return [self.tally(exact, found) for exact, found in pairs]

@@ -1,18 +1,20 @@
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import quantize_cli
 from quantize_cli.numerics.rotation import ROTATION, RUN
+from quantize_cli.runtime.kernels import layers_of
 from tests.harness import outputs_of, run, sqnr_db
 from tests.models.networks import net
 
 WIDTH = 1024
 
 
-def wandering_peaks(shape=(1, 24), width=WIDTH):
+def wandering_peaks(shape=(1, 24), width=WIDTH, count=24):
     """Each token has one huge value, in a channel of its own, so that no factor can tame it."""
-    n = net()
-    x = n.input("x", ("batch", "tokens", width)[3 - len(shape) - 1 :])
+    n, axes = net(), ("batch", "tokens")[-len(shape) :]
+    x = n.input("x", (*axes, width))
     y = n.op("Tanh", n.dense(n.op("Relu", x), width, 256))
 
     def sample(_):
@@ -21,7 +23,7 @@ def wandering_peaks(shape=(1, 24), width=WIDTH):
         np.put_along_axis(values, places, 40, axis=-1)
         return {x: values / 4}
 
-    return n.done(y, ("batch", "tokens", 256)[3 - len(shape) - 1 :], sample)
+    return n.done(y, (*axes, 256), sample)[0], list(map(sample, range(count)))
 
 
 def only(precision, case, tmp_path, **options):
@@ -46,8 +48,8 @@ def test_it_beats_a_scale_for_each_token_and_stays_in_integers(shape, options, t
 
 
 def test_the_floor_takes_it_before_float_compute():
-    done = run(wandering_peaks(), min_sqnr=32.5)
-    assert done.precisions == ["rotated"] and done.sqnr_db() > 32.5
+    done = run(wandering_peaks(count=128), min_sqnr=34, form="qdq")
+    assert done.precisions == ["rotated"] and done.sqnr_db() > 34
 
 
 def test_it_takes_any_batch_and_length_and_is_no_layer_to_inspect(tmp_path):
@@ -56,7 +58,7 @@ def test_it_takes_any_batch_and_length_and_is_no_layer_to_inspect(tmp_path):
     exact, found = (outputs_of(x, feeds) for x in (done.source, done.model))
     assert all(sqnr_db(a[0], b[0]) > 30 for a, b in zip(exact, found, strict=True))
     assert done.result.quantized_share == 1
-    assert len(quantize_cli.inspect(done.model).layers) == 1
+    assert len(layers_of(ir.from_proto(done.model))) == 1
 
 
 def test_a_width_that_no_run_divides_is_refused(tmp_path):

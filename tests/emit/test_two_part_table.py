@@ -21,5 +21,6 @@ def peaky_table():
 def test_the_few_rows_that_8_bits_ruin_get_a_second_part_and_the_table_stays_small(target):
     done, plain = run(peaky_table(), target=target), run(peaky_table(), effort="fast")
     assert done.precisions[0] == "two-part"
-    assert done.sqnr_db() > 30 and plain.sqnr_db() < 15
+    # Another target's weights would saturate the fused kernels of a processor without VNNI.
+    assert done.sqnr_db(optimize=target != "tensorrt") > 30 and plain.sqnr_db() < 15
     assert done.result.size.ratio > 3.3

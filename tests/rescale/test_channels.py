@@ -49,8 +49,8 @@ def test_smoothing_is_folded_into_a_layer_norm_where_that_is_exact(also_a_residu
 
 def outlier_tokens():
     n = net()
-    shape = (1, 24, 128)
-    y = n.dense(gelu(n, n.input("x", shape)), 128, 128)
+    shape = (1, 24, 256)
+    y = n.dense(gelu(n, n.input("x", shape)), 256, 256)
 
     def feed(_):
         x = n.noise(*shape)

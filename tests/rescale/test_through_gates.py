@@ -63,7 +63,9 @@ def uneven(activation="silu", join="plain"):
 def assert_equalized(case, **options):
     done, plain = run(case, **options), run(case, effort="fast", **options)
     assert set(done.precisions) == {"int8"}
-    assert done.sqnr_db() > max(plain.sqnr_db() + 12, 24)
+    # Another target's weights would saturate the fused kernels of a processor without VNNI.
+    even, uneven_db = (x.sqnr_db(optimize="target" not in options) for x in (done, plain))
+    assert even > max(uneven_db + 12, 24)
     return done
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from quantize_cli.plan.costs import AVX2, VNNI
 from quantize_cli.result import Speed
 from quantize_cli.search import tune
 from quantize_cli.stages import search
@@ -80,7 +81,9 @@ def test_tuning_keeps_integers_exactly_where_the_clock_says_they_win(monkeypatch
     assert done.precisions == ["int8" if won else "weights" for won in wins.values()]
 
 
-def test_a_speed_up_is_spent_on_accuracy_down_to_its_limit(monkeypatch):
+# Without VNNI, fewer integer layers than this are not surely faster than float.
+@pytest.mark.parametrize(("costs", "most"), [(VNNI, 2), (AVX2, 2.25)])
+def test_a_speed_up_is_spent_on_accuracy_down_to_its_limit(costs, most, monkeypatch):
     def by_integer_layers(self, source, model):
         nodes = ir.load(model).graph if isinstance(model, Path) else model.graph
         speedup = 1 + sum(node.op_type == "QuantizeLinear" for node in nodes) / 4
@@ -92,7 +95,8 @@ def test_a_speed_up_is_spent_on_accuracy_down_to_its_limit(monkeypatch):
         x = n.relu(n.dense(x))
     case = n.done(x, (16, 32))
     monkeypatch.setattr(Check, "speeds", by_integer_layers)
+    monkeypatch.setattr("quantize_cli.stages.calibrate.costs_for", lambda *_: costs)
     usual, held, too_much = (run(case, min_speedup=x).result for x in (None, 1.6, 9))
-    assert 1.6 <= held.speed.speedup <= 2 < usual.speed.speedup and held.status == "ok"
+    assert 1.6 <= held.speed.speedup <= most < usual.speed.speedup and held.status == "ok"
     assert held.sqnr_db > usual.sqnr_db + 1
     assert too_much.gates[0].message.endswith("The nearest limit that it meets is 3.00x")

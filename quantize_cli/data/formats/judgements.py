@@ -8,15 +8,15 @@ from quantize_cli.data.formats.tables import read_table
 from quantize_cli.data.sample import Context
 from quantize_cli.errors import InputError
 
-_QUERIES = ("queryid", "qid", "query", "topic")
-_DOCUMENTS = ("corpusid", "docid", "docno", "documentid", "document", "doc", "pid")
-_GRADES = ("score", "relevance", "rel", "grade", "label")
+QUERY_IDS = ("queryid", "qid", "query", "topic")
+DOCUMENT_IDS = ("corpusid", "docid", "docno", "documentid", "pid", "document", "doc")
+GRADES = ("relevance", "relevant", "rel", "grade", "label", "score")
 
 
 def read_judgements(path: Path, context: Context) -> dict[str, dict[str, float]]:
     """For each query's id, the grade of each document's id."""
-    table = read_table(path, context, (*_QUERIES, *_DOCUMENTS))
-    named = [table.find(names) for names in (_QUERIES, _DOCUMENTS, _GRADES)]
+    table = read_table(path, context, (*QUERY_IDS, *DOCUMENT_IDS))
+    named = [table.find(names) for names in (QUERY_IDS, DOCUMENT_IDS, GRADES)]
     grades: dict[str, dict[str, float]] = defaultdict(dict)
     for row in table.rows:
         cells = row.cells[0].split() if table.width == 1 else row.cells

@@ -1,20 +1,17 @@
 """The texts in a file: its lines, a column or a pair of columns, or a field of JSON Lines."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from quantize_cli.data.formats.conll import CONLL_SUFFIXES, read_conll
 from quantize_cli.data.formats.numbers import is_number
+from quantize_cli.data.formats.records import NEXT_ITEM, read_records
 from quantize_cli.data.formats.tables import LABEL_COLUMNS, Table, read_table
 from quantize_cli.data.formats.text_columns import USUAL_NAMES, text_columns
 from quantize_cli.data.formats.text_files import numbered_lines, read_text
 from quantize_cli.data.sample import Context
 from quantize_cli.errors import InputError
-
-MAX_JSON_DEPTH = 100
-
-_NEXT_TEXT = "\x1f"  # Between the strings of a JSON list, each of which makes a sample.
 
 
 class Passage(NamedTuple):
@@ -26,18 +23,33 @@ class Passage(NamedTuple):
 
 def read_passages(path: Path, context: Context) -> list[Passage]:
     suffix = path.suffix.lower()
+    if suffix in (".txt", ".tsv", *CONLL_SUFFIXES) and (tagged := _from_conll(path, context)):
+        return tagged
     if suffix == ".txt":
         lines = numbered_lines(read_text(path, context))
         is_table = len(lines) > 1 and all("\t" in line for _, line in lines)
         if not is_table or context.loop == "user":
             context.used.update(["text_column"] * (context.options.text_column == "1"))
             return [Passage(n, (line,)) for n, line in lines]
-    passages = _from_json_lines(path, context) if suffix == ".jsonl" else _from_table(path, context)
+    passages = _from_json(path, context) if ".json" in suffix else _from_table(path, context)
     if empty := [passage.line for passage in passages if not any(passage.texts)]:
         context.warnings.append(
             f"{path}: {len(empty)} row(s) with no text were passed over, first on line {empty[0]}."
         )
     return [passage for passage in passages if any(passage.texts)]
+
+
+def _from_conll(path: Path, context: Context) -> list[Passage]:
+    sentences = read_conll(read_text(path, context))
+    if sentences is None and path.suffix.lower() in CONLL_SUFFIXES:
+        raise InputError(
+            f"{path}: is not in CoNLL's format. Give each line a word, and its tag last, such as O "
+            "or B-PER. End each sentence with an empty line."
+        )
+    return [
+        Passage(line, (" ".join(words),), {"tags": NEXT_ITEM.join(tags)})
+        for line, words, tags in sentences or ()
+    ]
 
 
 def _from_table(path: Path, context: Context) -> list[Passage]:
@@ -66,11 +78,8 @@ def _name_columns(table: Table, context: Context) -> Table:
     return Table(table.path, tuple(str(i + 1) for i in range(table.width)), table.rows)
 
 
-def _from_json_lines(path: Path, context: Context) -> list[Passage]:
-    records = [
-        (number, _record(line, f"{path}, line {number}"))
-        for number, line in numbered_lines(read_text(path, context))
-    ]
+def _from_json(path: Path, context: Context) -> list[Passage]:
+    records = read_records(path, context)
     if not records:
         return []
     fields = list(dict.fromkeys(name for _, cells in records for name in cells))
@@ -83,7 +92,7 @@ def _from_json_lines(path: Path, context: Context) -> list[Passage]:
     return [
         Passage(number, texts, cells, chosen)
         for number, cells in records
-        for texts in _each_pair([cells[name].split(_NEXT_TEXT) for name in chosen])
+        for texts in _each_pair([cells[name].split(NEXT_ITEM) for name in chosen])
     ]
 
 
@@ -91,35 +100,3 @@ def _each_pair(lists: Sequence[Sequence[str]]) -> Iterator[tuple[str, ...]]:
     """A lone text, such as a query, goes with each of a list. Two lists go side by side."""
     for index in range(max(map(len, lists))):
         yield tuple(texts[index % len(texts)] for texts in lists)
-
-
-def _record(line: str, where: str) -> dict[str, str]:
-    """The line's strings, lists of strings and numbers, with nested objects under dotted names."""
-    try:
-        value = json.loads(line)
-        if not isinstance(value, str | dict):
-            raise ValueError("it is not an object or a string")
-        cells = _flatten({"text": value} if isinstance(value, str) else value, "", 0)
-        "".join(cells.values()).encode()  # An escaped half of a surrogate pair is not text.
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{where}: is not a JSON record ({error}). Write one object a line, such as "
-            f'{{"text": "..."}}, at most {MAX_JSON_DEPTH} levels deep.'
-        ) from error
-    return cells
-
-
-def _flatten(record: dict[str, Any], prefix: str, depth: int) -> dict[str, str]:
-    if depth == MAX_JSON_DEPTH:
-        raise ValueError("it is nested too deeply")
-    cells: dict[str, str] = {}
-    for name, value in record.items():
-        if isinstance(value, dict):
-            cells |= _flatten(value, f"{prefix}{name}.", depth + 1)
-        elif isinstance(value, list):
-            texts = [x.get("text") if isinstance(x, dict) else x for x in value]
-            if texts and all(isinstance(text, str) for text in texts):
-                cells[prefix + name] = _NEXT_TEXT.join(map(str, texts))
-        else:
-            cells[prefix + name] = "" if value is None else str(value).strip()
-    return cells

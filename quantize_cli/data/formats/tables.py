@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from quantize_cli.data.formats.numbers import is_number
 from quantize_cli.data.formats.text_files import read_text
-from quantize_cli.data.sample import Context
+from quantize_cli.data.sample import Context, column_key
 from quantize_cli.errors import InputError
 from quantize_cli.support.files import reading
 
@@ -61,10 +61,6 @@ class Table:
     def with_header(self) -> Table:
         """The table with its first row taken as the header."""
         return replace(self, header=tuple(self.rows[0].cells), rows=self.rows[1:])
-
-
-def column_key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def read_table(path: Path, context: Context, names: Collection[str]) -> Table:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from quantize_cli.data.formats.numbers import is_number
-from quantize_cli.data.formats.tables import INDEX_COLUMNS, LABEL_COLUMNS, column_key
+from quantize_cli.data.formats.tables import INDEX_COLUMNS, LABEL_COLUMNS
 from quantize_cli.data.formats.wording import words_of
-from quantize_cli.data.sample import Context
+from quantize_cli.data.sample import Context, column_key
 from quantize_cli.errors import InputError
 
 QUERIES = ("query", "querytext", "question")
@@ -20,10 +20,12 @@ _PAIRS = (
     ("premise", "hypothesis"),
     *itertools.product(QUERIES, ("sentence", "context", *DOCUMENTS, "paragraph", "text")),
 )
-_SINGLES = ("text", "sentence", "content", "prompt", "review", "question", "query")
+_SINGLES = ("text", "sentence", "caption", "content", "prompt", "review", "question", "query")
 USUAL_NAMES = (*itertools.chain(*_PAIRS), *_SINGLES)
 
-_ABOUT_A_TEXT = re.compile(r"label|class|categor|date|time|source|author|name|lang|(id|url)s?$")
+_ABOUT_A_TEXT = re.compile(
+    r"file|image|path|label|tags$|^ner$|class|categor|date|time|source|author|name|lang|(id|url)s?$"
+)
 _ROWS_LOOKED_AT = 200
 
 

@@ -114,3 +114,11 @@ def named_architecture(config: Mapping[str, Any], *endings: str) -> str | None:
         if name.endswith(endings):
             return f"config.json names the architecture {name}"
     return None
+
+
+def two_tower_config(config: Mapping[str, Any]) -> str | None:
+    """As evidence for the user: that it is a CLIP or a SigLIP, or one of their towers."""
+    kind = str(config.get("model_type"))
+    is_plain = not named_architecture(config, "Classification", "Segmentation")
+    fits = is_plain and re.fullmatch(r"(\w*clip|siglip)(_?2)?(_(text|vision)_model)?", kind)
+    return f"config.json names the model type {kind}" if fits else None

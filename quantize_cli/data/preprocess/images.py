@@ -1,5 +1,6 @@
 """How pictures are prepared, from the flags, a preset or a Hugging Face processor's settings."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from quantize_cli.data.preprocess.image_steps import ImageSteps
 from quantize_cli.data.preprocess.timm_config import timm_steps
 from quantize_cli.data.sample import Context
 from quantize_cli.errors import InputError
+from quantize_cli.recipe.options import Resize
 from quantize_cli.recipe.resolve import DataOptions
 from quantize_cli.support.files import read_config
 
@@ -56,7 +58,7 @@ def choose_steps(context: Context, where: Path, *, takes_floats: bool) -> ImageS
     return steps
 
 
-def _starting_point(context: Context, *, scaled: bool) -> tuple[ImageSteps | None, Path | None]:
+def _starting_point(context: Context, *, scaled: bool) -> tuple[ImageSteps | None, object]:
     named = context.options.preprocess
     if named == "imagenet":
         return IMAGENET, None
@@ -67,11 +69,23 @@ def _starting_point(context: Context, *, scaled: bool) -> tuple[ImageSteps | Non
     if path and (timm := timm_steps(path, config.values if config else read_config(path))):
         return timm, path
     if config is None:
-        return None, None
+        theirs = _ultralytics(context)
+        return theirs, theirs and "its Ultralytics metadata"
     steps, passed = steps_from(config, resized=bool(context.options.resize), scaled=scaled)
     if passed:
         context.notes.append(f"The flags take the place of {config.show(passed)}.")
     return steps, config.path
+
+
+def _ultralytics(context: Context) -> ImageSteps | None:
+    stated = context.metadata
+    if "ultralytics" not in stated.get("author", "").lower():
+        return None
+    edges = [int(edge) for edge in re.findall(r"\d+", stated.get("imgsz", ""))]
+    is_stretched = "RTDETR" in stated.get("head", "") or "RT-DETR" in stated.get("description", "")
+    resize: Resize = "stretch" if is_stretched else "letterbox"
+    size = (edges[0], edges[-1]) if edges else None
+    return ImageSteps(size, "crop" if stated.get("task") == "classify" else resize, scale=1 / 255)
 
 
 def _with_geometry(steps: ImageSteps, options: DataOptions) -> ImageSteps:

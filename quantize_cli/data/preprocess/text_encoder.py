@@ -60,10 +60,14 @@ class TextEncoder:
             )
         return ids[0]
 
-    def encode(self, texts: Sequence[str], where: str) -> Feed:
+    def encode(self, texts: Sequence[str], where: str, prompt: str = "") -> Feed:
+        embedder = self.settings.embedder
+        # ColBERT's markers are tokens, which a tokenizer may not find in a text.
+        marker = self.tokenizer.id_of(prompt) if embedder.by_token else None
+        texts = [prompt * (marker is None) + texts[0], *texts[1:]]
         # Far more characters than can be kept, yet few enough to be quick on a huge line.
         clipped = [text[: 256 * self._kept] for text in texts]
-        if self.settings.embedder.get("do_lower_case"):
+        if embedder.settings.get("do_lower_case"):
             clipped = [text.lower() for text in clipped]
         try:
             encoding = self._encode(clipped)
@@ -73,15 +77,30 @@ class TextEncoder:
             ) from error
         if not encoding.ids:
             raise InputError(f"{where}: gives no tokens. Remove it, or check --tokenizer.")
+        if embedder.by_token:
+            return self._marked(list(encoding.ids), prompt, marker, where)
         return self.feed(encoding.ids, encoding.type_ids, where)
 
-    def feed(self, ids: Sequence[int], types: Sequence[int], where: str) -> Feed:
+    def _marked(self, ids: list[int], prompt: str, marker: int | None, where: str) -> Feed:
+        embedder, start = self.settings.embedder, len(self.tokenizer.opening)
+        expansion = embedder.expansion if prompt == embedder.prompts.get("query", "") else None
+        length = min(self._kept, expansion.length) if expansion else self._kept
+        ids[start:start] = [] if marker is None else [marker]
+        del ids[length - len(self.tokenizer.closing) : len(ids) - len(self.tokenizer.closing)]
+        if expansion is None:
+            return self.feed(ids, [0] * len(ids), where)
+        added = [self.settings.mask_id(expansion.token, where)] * (length - len(ids))
+        return self.feed(ids + added, [0] * length, where, len(added) * (not expansion.is_attended))
+
+    def feed(self, ids: Sequence[int], types: Sequence[int], where: str, hidden: int = 0) -> Feed:
+        """Attention does not see the last so many of the tokens."""
+        seen = np.arange(len(ids)) < len(ids) - hidden
         gap = 0 if self.pad_id is None else self.length - len(ids)
         missing = (gap, 0) if self.settings.tokens.get("padding_side") == "left" else (0, gap)
         tokens = {
             "ids": np.pad(ids, missing, constant_values=self.pad_id or 0),
             "types": np.pad(types, missing),
-            "mask": np.pad([1] * len(ids), missing, constant_values=int(self._sees_padding)),
+            "mask": np.pad(seen.astype(int), missing, constant_values=int(self._sees_padding)),
         }
         arrays = {spec.name: fill(spec, self._roles[spec.name], tokens) for spec in self._inputs}
         return conform(arrays, self._inputs, where)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from quantize_cli.data.formats.tables import column_key
 from quantize_cli.data.formats.text_columns import DOCUMENTS, QUERIES
 from quantize_cli.data.preprocess.configs import named_architecture
+from quantize_cli.data.preprocess.embedder import Embedder, embedder_of
 from quantize_cli.data.preprocess.tokenizer import Tokenizer
-from quantize_cli.data.sample import Context
+from quantize_cli.data.sample import Context, column_key
 from quantize_cli.errors import InputError
 from quantize_cli.support.files import read_config
 
@@ -28,16 +28,15 @@ class TextSettings:
     """`config.json`, with a text tower's own settings at the top level."""
     tokens: Mapping[str, Any]
     """`tokenizer_config.json`."""
-    embedder: Mapping[str, Any]
-    """The settings of sentence-transformers."""
+    embedder: Embedder
 
     @property
     def longest(self) -> int:
         positions = self.model.get("max_position_embeddings") or self.model.get("n_positions")
         stated = self.tokens.get("model_max_length")
         limits = [LONGEST, self.tokenizer.max_length, stated]
-        if self.embedder:  # Its limit is followed however long it is.
-            limits = [self.embedder.get("max_seq_length") or stated]
+        if own := self.embedder.settings:  # Its limit is followed however long it is.
+            limits = [own.get("document_length") or own.get("max_seq_length") or stated]
         usable = (x for x in (*limits, positions) if isinstance(x, int) and 0 < x < _NO_LIMIT)
         return min(usable, default=LONGEST)
 
@@ -94,16 +93,31 @@ class TextSettings:
             )
         return found
 
+    def mask_id(self, asked: str | None, where: object) -> int:
+        token = self.tokens.get("mask_token")
+        names = (
+            asked,
+            token.get("content") if isinstance(token, dict) else token,
+            "[MASK]",
+            "<mask>",
+        )
+        known = (self.tokenizer.id_of(name) for name in names if isinstance(name, str))
+        if (found := next((x for x in known if x is not None), None)) is None:
+            raise InputError(
+                f"{where}: the model fills up its queries with a mask token, and no file names "
+                "one. Put its tokenizer_config.json beside it."
+            )
+        return found
+
     def prompts(self, role: str | None) -> list[str]:
         """Those that may begin a text with this role, which is a column's name or None."""
-        named = self.embedder.get("prompts") or {}
-        default = self.embedder.get("default_prompt_name")
+        named, default = self.embedder.prompts, self.embedder.settings.get("default_prompt_name")
         key = column_key(role or "")
         keys = ("query",) if key in QUERIES else _DOCUMENT_PROMPTS if key in DOCUMENTS else (key,)
         if own := [named[name] for name in keys if name in named]:
             return own[:1]
         if default or role:
-            return [named.get(default, "")]
+            return [named.get(str(default), "")]
         # Nothing says which of them a text gets in use, so the samples take turns.
         has_all = any(name in named for name in _DOCUMENT_PROMPTS)
         return list(dict.fromkeys([*named.values(), *[""] * (not has_all)]))
@@ -119,11 +133,6 @@ def text_settings(tokenizer: Tokenizer, context: Context) -> TextSettings:
     tokens = of_tokenizer("tokenizer_config.json")
     if not tokens.get("pad_token"):
         tokens["pad_token"] = of_tokenizer("special_tokens_map.json").get("pad_token")
-    name = "config_sentence_transformers.json"
-    embedder = context.config("sentence_bert_config.json") | context.config(name)
-    prompts = embedder.get("prompts") or {}
-    if not (isinstance(prompts, dict) and all(isinstance(x, str) for x in prompts.values())):
-        raise InputError(f"{context.beside_model(name)}: its prompts are not texts. Mend the file.")
     if isinstance(tower, dict):
         model |= {key: value for key, value in tower.items() if value is not None}
-    return TextSettings(tokenizer, model, tokens, embedder)
+    return TextSettings(tokenizer, model, tokens, embedder_of(context))

@@ -17,6 +17,8 @@ class Reader:
     read: Callable[[Sequence[Path], Context], Sequence[Sample]]
     only_for: Callable[[Context], bool] | None = None
     """Which models take this kind. For those, it wins a suffix that another reader has too."""
+    if_named: tuple[str, ...] = ()
+    """Suffixes that it reads only when the user names the file, since other files have them too."""
 
     def suits(self, context: Context) -> bool:
         return self.only_for is None or self.only_for(context)
@@ -28,7 +30,7 @@ def all_readers() -> list[Reader]:
     return [importlib.import_module(name).READER for name in names]
 
 
-def reader_for(suffix: str, context: Context) -> Reader | None:
+def reader_for(suffix: str, context: Context, is_named: bool = False) -> Reader | None:
     """Of those with this suffix, one that suits the model if any does."""
-    found = (reader for reader in all_readers() if suffix.lower() in reader.suffixes)
+    found = (x for x in all_readers() if suffix.lower() in x.suffixes + x.if_named * is_named)
     return max(found, key=lambda r: (r.suits(context), r.only_for is not None), default=None)

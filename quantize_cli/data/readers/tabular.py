@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from quantize_cli.data.formats.numbers import decimal_mark, is_number, parse_number
-from quantize_cli.data.formats.tables import LABEL_COLUMNS, Table, column_key, read_table
+from quantize_cli.data.formats.tables import LABEL_COLUMNS, Table, read_table
 from quantize_cli.data.readers import Reader
-from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.sample import Context, Sample, column_key
 from quantize_cli.data.shaping.conform import conform, fixed_size, show_inputs
 from quantize_cli.data.shaping.features import feature_columns
 from quantize_cli.errors import InputError

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from quantize_cli.data.formats.chats import Chat, read_chats
+from quantize_cli.data.formats.conll import CONLL_SUFFIXES
 from quantize_cli.data.formats.passages import Passage, read_passages
-from quantize_cli.data.formats.tables import column_key
 from quantize_cli.data.formats.text_columns import DOCUMENTS, QUERIES
 from quantize_cli.data.preprocess.chat_template import find_template
 from quantize_cli.data.preprocess.text_encoder import TextEncoder
 from quantize_cli.data.preprocess.token_inputs import role_of, token_roles
 from quantize_cli.data.readers import Reader
-from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.sample import Context, Sample, column_key
 from quantize_cli.data.sample_ids import hash_text
 from quantize_cli.data.selection import HOLD_OUT_FROM
 from quantize_cli.data.shaping.conform import conform
@@ -79,11 +79,15 @@ def _rows(
     def sample(index: int) -> Sample:
         (line, texts, cells, _), part = passages[index // each], index % each
         where, prompt = f"{path}, line {line}", prompts[part][index % len(prompts[part])]
-        own = [prompt + texts[part], *(texts[1:] if each == 1 else ())]
+        own = [texts[part], *(texts[1:] if each == 1 else ())]
         # Both texts have the row's identity, so that no division of the samples parts them.
         identity = partial(hash_text, texts, encoder.length, *[prompts] * bool(shown))
-        read, query = partial(encoder.encode, own, where), texts[0] if len(own) > 1 else None
-        return Sample(where, read, identity if each > 1 else None, path, cells, origin=query)
+        read, query = (
+            partial(encoder.encode, own, where, prompt),
+            texts[0] if len(own) > 1 else None,
+        )
+        digest, given = identity if each > 1 else None, tuple(own)
+        return Sample(where, read, digest, path, cells, origin=query, texts=given)
 
     return Lazy(each * len(passages), sample)
 
@@ -161,4 +165,5 @@ def _strings(path: Path, context: Context) -> Sequence[Sample]:
     return Lazy(len(passages), sample)
 
 
-READER = Reader("text", (".txt", ".csv", ".tsv", ".jsonl"), read, only_for=_takes_text)
+_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", *CONLL_SUFFIXES)
+READER = Reader("text", _SUFFIXES, read, only_for=_takes_text, if_named=(".json",))

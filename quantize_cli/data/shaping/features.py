@@ -1,7 +1,8 @@
 """Which columns of a table are the model's features, and which are labels or ids."""
 
 from quantize_cli.data.formats.numbers import is_number
-from quantize_cli.data.formats.tables import INDEX_COLUMNS, LABEL_COLUMNS, Table, column_key
+from quantize_cli.data.formats.tables import INDEX_COLUMNS, LABEL_COLUMNS, Table
+from quantize_cli.data.sample import column_key
 from quantize_cli.data.shaping.conform import show_inputs
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import TensorSpec

@@ -27,7 +27,7 @@ class Decoder(NamedTuple):
 
 
 @functools.cache
-def _cells(frame: tuple[int, int] | None, count: float) -> Array | None:
+def grid_cells(frame: tuple[int, int] | None, count: float) -> Array | None:
     """The column, row and stride of each cell, if some pyramid of grids has this many."""
     for strides in _STRIDES if frame else ():
         assert frame is not None
@@ -65,14 +65,14 @@ def _best_class(centres: Array, scores: Array, feed: Feed) -> Boxes:
 
 def _find_yolox(answer: Feed, feed: Feed) -> tuple[str, ...]:
     def fits(y: Array) -> bool:
-        return _cells(frame_of(feed), y.shape[1]) is not None and _are_scores(y[..., 5:])
+        return grid_cells(frame_of(feed), y.shape[1]) is not None and _are_scores(y[..., 5:])
 
     return _first(answer, fits)
 
 
 def _yolox(outputs: list[Array], feed: Feed) -> Boxes:
     rows = outputs[0][0]
-    boxes, cells = rows[:, :4], _cells(frame_of(feed), len(rows))
+    boxes, cells = rows[:, :4], grid_cells(frame_of(feed), len(rows))
     assert cells is not None
     if np.median(boxes[:, :2]) < _STRIDES[0][0]:  # Otherwise the export has decoded them.
         centres, sides = boxes[:, :2] + cells[:, :2], np.exp(boxes[:, 2:].clip(max=20))
@@ -94,7 +94,7 @@ def _yolov5(outputs: list[Array], feed: Feed) -> Boxes:
 
 def _find_yolov8(answer: Feed, feed: Feed) -> tuple[str, ...]:
     def fits(y: Array) -> bool:
-        has_cells = y.shape[2] > y.shape[1] or _cells(frame_of(feed), y.shape[2]) is not None
+        has_cells = y.shape[2] > y.shape[1] or grid_cells(frame_of(feed), y.shape[2]) is not None
         return has_cells and _are_scores(y[:, 4:]) and _are_centres(y[:, :4].swapaxes(1, 2))
 
     return _first(answer, fits)
@@ -108,7 +108,7 @@ def _yolov8(outputs: list[Array], feed: Feed) -> Boxes:
 def _find_rtdetr(answer: Feed, feed: Feed) -> tuple[str, ...]:
     def fits(y: Array) -> bool:
         frame, queries = frame_of(feed), y.shape[1]
-        is_grid = any(_cells(frame, queries / anchors) is not None for anchors in (1, 3))
+        is_grid = any(grid_cells(frame, queries / anchors) is not None for anchors in (1, 3))
         scores = y[..., :5] if _has_class_column(y[0]) else y
         return y.shape[2] > 4 and queries <= _MOST_QUERIES and not is_grid and _are_scores(scores)
 

@@ -9,7 +9,7 @@ import numpy as np
 from quantize_cli.numerics.tensors import Array
 
 _SAME_OBJECT_IOU = 0.65  # YOLOX's, and between those of YOLOv5 and YOLOv8.
-_MOST_KEPT = 300
+MOST_KEPT = 300
 
 
 class Boxes(NamedTuple):
@@ -17,9 +17,11 @@ class Boxes(NamedTuple):
     """[n, 4]: left, top, right and bottom, in the pixels of the model's input."""
     scores: Array
     classes: Array
+    shapes: Array = np.zeros(0)
+    """If there is more to each than its box: its keypoints, its mask or its rotated corners."""
 
     def where(self, chosen: Array | slice | list[int]) -> Boxes:
-        return Boxes(*(part[chosen] for part in self))
+        return Boxes(*(part[chosen] if len(part) else part for part in self))
 
     def best_first(self) -> Boxes:
         return self.where(np.argsort(-self.scores, kind="stable"))
@@ -41,13 +43,13 @@ def overlap(first: Array, second: Array, crowds: Array | None = None) -> Array:
     return np.asarray(shared / either.clip(1e-12))
 
 
-def suppressed(boxes: Boxes) -> Boxes:
+def suppressed(boxes: Boxes, iou: float = _SAME_OBJECT_IOU) -> Boxes:
     """Non-maximum suppression within each class, of boxes that come best first."""
     alive, kept = np.ones(len(boxes.scores), bool), list[int]()
-    while alive.any() and len(kept) < _MOST_KEPT:
+    while alive.any() and len(kept) < MOST_KEPT:
         best = int(alive.argmax())
         rivals = np.flatnonzero(alive & (boxes.classes == boxes.classes[best]))
         shared = overlap(boxes.corners[best : best + 1], boxes.corners[rivals])[0]
-        alive[rivals[shared > _SAME_OBJECT_IOU]] = alive[best] = False
+        alive[rivals[shared > iou]] = alive[best] = False
         kept.append(best)
     return boxes.where(kept)

@@ -37,6 +37,7 @@ class LanguageModel(Task[Prediction]):
     floor = 94.5
     enough = 200
     small_items = False
+    needs_labels = False
 
     def __init__(self, setup: TaskSetup, answer: Feed, feed: Feed) -> None:
         super().__init__(setup, answer, feed)

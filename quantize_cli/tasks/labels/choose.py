@@ -13,8 +13,8 @@ from quantize_cli.tasks.task import Task
 def choose_scoring(
     task: Task[Any] | None, pool: Pool, context: Context, *, evaluates: bool
 ) -> Scoring | None:
-    if not evaluates and (task is None or type(task).scoring is Task.scoring):
-        return None  # Top-1 would leave notes on labels that nobody asked to have scored.
+    if not evaluates and (task is None or task.needs_labels):
+        return None  # A score would leave notes on labels that nobody asked to have scored.
     labels, metric = context.options.labels, context.options.metric
     if labels is not None and not labels.exists():
         raise InputError(f"--labels {labels}: no such file or folder. Check the path.")

@@ -10,20 +10,24 @@ from pathlib import Path, PurePosixPath
 
 from quantize_cli.data.formats.npy import open_npy
 from quantize_cli.data.formats.numbers import is_number
-from quantize_cli.data.formats.tables import (
-    INDEX_COLUMNS,
-    LABEL_COLUMNS,
-    Table,
-    column_key,
-    read_table,
-)
-from quantize_cli.data.sample import Context, Sample
+from quantize_cli.data.formats.tables import INDEX_COLUMNS, LABEL_COLUMNS, Table, read_table
+from quantize_cli.data.sample import Context, Sample, column_key
 from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
 
 _LABELS = (*LABEL_COLUMNS, "y", "score")
 _NO_LABEL = ("", "nan", "inf", "-inf", "infinity", "#n/a", "n/a")
-_FILES = ("file", "filename", "filepath", "path", "image", "imagepath", "imageid", "audio", "name")
+FILE_COLUMNS = (
+    "file",
+    "filename",
+    "filepath",
+    "path",
+    "image",
+    "imagepath",
+    "imageid",
+    "audio",
+    "name",
+)
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,13 @@ class Labels:
     from_folders: bool = False
 
 
-def find_labels(pool: Pool, context: Context, columns: Sequence[str] = _LABELS) -> Labels | None:
+def find_labels(
+    pool: Pool, context: Context, columns: Sequence[str] = _LABELS, may_be_empty: bool = False
+) -> Labels | None:
     """Those that --labels names, or else those that the data holds. `columns` may hold them."""
     path = context.options.labels
     if path is None:
-        return _from_cells(pool) or _from_folders(pool, pool.folders)
+        return _from_cells(pool, may_be_empty) or _from_folders(pool, pool.folders)
     if path.is_dir():
         found = _from_folders(pool, [path])
         if found is None:
@@ -55,10 +61,9 @@ def find_labels(pool: Pool, context: Context, columns: Sequence[str] = _LABELS) 
         for index, label in enumerate(labels):
             _require(label, f"{path}[{index}]")
         return _by_position(labels, pool, path)
-    is_the_data = any(source.resolve() == path.resolve() for source in pool.files)
-    own = _from_cells(pool) if is_the_data else None
+    own = _from_cells(pool, may_be_empty) if pool.holds(path) else None
     return own or _from_table(
-        read_table(path, context, (*columns, *_FILES)), columns, pool, context
+        read_table(path, context, (*columns, *FILE_COLUMNS)), columns, pool, context, may_be_empty
     )
 
 
@@ -72,7 +77,7 @@ def _grouped(labels: Sequence[str], pool: Pool) -> list[list[str]]:
     return [list(itertools.islice(rest, count)) for count in counts]
 
 
-def _from_cells(pool: Pool) -> Labels | None:
+def _from_cells(pool: Pool, may_be_empty: bool) -> Labels | None:
     first = {column_key(name): name for name in pool.samples[0].cells or ()}
     column = next((first[key] for key in _LABELS if key in first), None)
     if column is None:
@@ -80,7 +85,8 @@ def _from_cells(pool: Pool) -> Labels | None:
     labels = []
     for member in members_of(pool):
         labels.append((member.cells or {}).get(column, ""))
-        _require(labels[-1], member.where)
+        if not may_be_empty:
+            _require(labels[-1], member.where)
     return Labels(f"column {column} of {pool.origin}", _grouped(labels, pool))
 
 
@@ -115,10 +121,12 @@ def _by_position(labels: Sequence[str], pool: Pool, path: Path) -> Labels:
     return Labels(str(path), _grouped(labels, pool))
 
 
-def _from_table(table: Table, columns: Sequence[str], pool: Pool, context: Context) -> Labels:
+def _from_table(
+    table: Table, columns: Sequence[str], pool: Pool, context: Context, may_be_empty: bool
+) -> Labels:
     table = _split_at_spaces(table)
     label, key = _label_columns(table, columns)
-    for row in table.rows:
+    for row in () if may_be_empty else table.rows:
         _require(row.cells[label], f"{table.path}, line {row.line}")
     first, last = pool.samples[0], pool.samples[-1]
     if key is not None and table.header and table.header[key] in (first.cells or ()):
@@ -166,7 +174,7 @@ def _split_at_spaces(table: Table) -> Table:
 
 def _label_columns(table: Table, columns: Sequence[str]) -> tuple[int, int | None]:
     """The column of labels, and the one that says whose they are."""
-    label, key = table.find(columns), table.find((*_FILES, *INDEX_COLUMNS[::-1]))
+    label, key = table.find(columns), table.find((*FILE_COLUMNS, *INDEX_COLUMNS[::-1]))
     if table.width == 2 or (table.width == 1 and key is None):
         label = table.width - 1 - (key == 1) if label is None else label
         return label, 1 - label if table.width == 2 else None

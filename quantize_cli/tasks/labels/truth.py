@@ -1,12 +1,13 @@
 """What the labels of every task have in common."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from quantize_cli.data.preprocess.geometry import Landing
-from quantize_cli.data.sample import Sample
+from quantize_cli.data.sample import Context, Metric, Sample
 from quantize_cli.data.selection import Pick
 from quantize_cli.data.sources import Pool
 from quantize_cli.errors import InputError
@@ -27,6 +28,39 @@ def items(task: Task[Entry], answers: Sequence[Feed], picks: Sequence[Pick]) -> 
     """What the task reads for each of `members`. A last batch may be filled with repeats."""
     for answer, pick in zip(answers, picks, strict=True):
         yield from task.read(answer, pick.sample.read())[: len(pick.sample.parts) or 1]
+
+
+def own_labels(pool: Pool, context: Context, columns: Sequence[str], expected: str) -> bool:
+    """Whether the texts come with labels. This task takes none from another file."""
+    path, first = context.options.labels, next(members_of(pool))
+    found = bool(first.texts) and first.cell(columns) is not None
+    if path is not None and not (found and pool.holds(path)):
+        raise InputError(
+            f"--labels {path}: this task's labels lie in the evaluation data itself. Give "
+            f"--eval-data {expected}, and leave out --labels."
+        )
+    return found
+
+
+def reviewed(metric: Metric, suspects: str, useless: float) -> Metric:
+    """With a doubt, if the float model itself scores under `useless`."""
+    return best_reading({"": metric}, suspects, useless)
+
+
+def best_reading(metrics: Mapping[str, Metric], suspects: str, useless: float) -> Metric:
+    """Of the ways to read the labels' classes, the one that fits the float model's answers."""
+    first = next(iter(metrics))
+
+    def review(answers: Sequence[Feed]) -> Metric:
+        scores = {how: metric.score(answers) for how, metric in metrics.items()}
+        best = metrics[how := max(scores, key=scores.__getitem__)]
+        if not scores[how] >= useless:
+            doubt = f"the float model's own {best.name} is only {scores[how]:.3f}."
+            return replace(best, doubt=f"{doubt} Check {suspects}.")
+        note = f"The labels' classes were read {how}, which fits the float model's answers."
+        return best if how == first else replace(best, note=note)
+
+    return replace(metrics[first], review=review)
 
 
 def by_file(

@@ -1,0 +1,1 @@
+"""Rerankers, taggers, readers and two towers, each scored by an outside scorer."""
