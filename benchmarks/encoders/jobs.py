@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import string
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,9 +95,7 @@ def ner(model: Path, data: Path, sources: Path, folder: Path) -> Job:
 
 
 def squad(model: Path, data: Path, sources: Path, folder: Path) -> Job:
-    """Questions made by rule: a sentence of WikiText, with "what" in place of a name or a number."""
-    from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
-
+    """Questions made by rule: WikiText's sentences, with "what" in place of a name or a number."""
     asked = [
         (f"{sentence[: x.start()]}what{sentence[x.end() : -2]}?", paragraph, x[0])
         for paragraph in _paragraphs(data)
@@ -112,11 +112,10 @@ def squad(model: Path, data: Path, sources: Path, folder: Path) -> Job:
             yield context[pair.offsets[first][0] : pair.offsets[last][1]]
 
     def figures(found: list[Any], exact: list[Any]) -> dict[str, float]:
-        return {
-            "agreement": 100 * np.mean(list(map(compute_exact, answers(exact), answers(found)))),
-            "F1": 100
-            * np.mean(list(map(compute_f1, (x[2] for x in asked[-400:]), answers(found)))),
-        }
+        after, before = list(answers(found)), answers(exact)
+        same = [_normal(a) == _normal(b) for a, b in zip(after, before, strict=True)]
+        overlaps = list(map(_overlap, (x[2] for x in asked[-400:]), after))
+        return {"agreement": 100 * np.mean(same), "F1": 100 * np.mean(overlaps)}
 
     paragraphs = [
         {"context": context, "qas": [{"question": question, "answers": [{"text": answer}]}]}
@@ -124,6 +123,17 @@ def squad(model: Path, data: Path, sources: Path, folder: Path) -> Job:
     ]
     document = json.dumps({"data": [{"paragraphs": paragraphs}]})
     return Job([_lines(folder / "squad.json", [document])], _feeds(fresh, False), figures)
+
+
+def _normal(answer: str) -> list[str]:
+    """SQuAD's rule."""
+    bare = "".join(letter for letter in answer.lower() if letter not in string.punctuation)
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
+
+
+def _overlap(truth: str, found: str) -> float:
+    wanted, given = Counter(_normal(truth)), Counter(_normal(found))
+    return 2 * (wanted & given).total() / ((wanted + given).total() or 1)
 
 
 def siglip(model: Path, data: Path, sources: Path, folder: Path) -> Job:

@@ -57,7 +57,8 @@ def hold_out(samples: Sequence[Sample], context: Context, counts_events: bool = 
         return _nothing_held_out(picks, "the samples are mostly copies of each other", context)
     count = min(len(groups) // HOLD_OUT_ONE_IN, HOLD_OUT_AT_MOST)
     if counts_events or is_dear:
-        count = min(len(groups) // 2, max(len(groups) - _ENOUGH_TO_CALIBRATE, len(groups) // 4))
+        enough = _ENOUGH_TO_CALIBRATE // (_LIST if context.in_lists else 1)
+        count = min(len(groups) // 2, max(len(groups) - enough, len(groups) // 4))
     check, calibration = _parted(picks, groups[: max(count, 2)])
     return Selection(in_order(calibration), in_order(check), held_out=True)
 

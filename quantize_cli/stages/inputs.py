@@ -18,6 +18,7 @@ _COMPANIONS = (
     "tokenizer.json",
     "tokenizer_config.json",
     "1_Pooling/config.json",
+    "modules.json",
     "vocab.json",
     "tokens.txt",
 )

@@ -6,16 +6,20 @@ import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
+from seqeval.metrics.sequence_labeling import get_entities
 
 from quantize_cli import InputError
+from quantize_cli.data.preprocess.embedder import Embedder, Module
 from quantize_cli.recipe.task_names import TASK_NAMES
 from quantize_cli.tasks.choose import choose_task
+from quantize_cli.tasks.kinds.tag import entities
 from quantize_cli.tasks.task import TaskSetup
 from tests.tasks.support import agreement, judge_of, named
 
 RNG = np.random.default_rng(0)
 PICTURE = {"x": np.zeros((1, 3, 16, 16), np.float32)}
 IDS = {"input_ids": np.arange(12)[None]}
+TAGGER = {"architectures": ["BertForTokenClassification"]}
 SHAPES = {
     "classify": ((1, 10), {}),
     "lm": ((1, 12, 50), IDS),
@@ -73,6 +77,32 @@ def test_errors_that_come_together_widen_the_interval():
     assert (found.percent, found.count) == (95, 2000) and found.low <= 85
 
 
+def test_a_dominant_class_does_not_hide_the_loss_of_a_rare_one():
+    exact = [np.array([[1, 2 * (n < 10)]], np.float32) for n in range(500)]
+    found = agreement("classify", exact, [exact[-1]] * 5 + exact[5:])
+    assert found.percent == pytest.approx(100 * 2 * 5 / (10 + 5)) and found.high < 95
+    assert agreement("classify", exact[10:], exact[10:]).low < 50
+
+
+@pytest.mark.parametrize("roles", ["BI", "BIES"])
+def test_entities_are_those_of_seqeval(roles):
+    names = ["O", "O", *(f"{role}-{kind}" for role in roles for kind in ("PER", "LOC"))]
+    tags = RNG.choice(names, 2000).tolist()
+    assert entities(tags) == {(first, last + 1, kind) for kind, first, last in get_entities(tags)}
+
+
+def test_larger_errors_give_a_forecast_that_is_as_true_as_the_count_and_steadier():
+    feeds = [{"input_ids": np.array([[1, 10 + n // 8, 2, 50 + n, 2]])} for n in range(64)]
+    counted, forecast = [], []
+    for seed in range(60):
+        exact, errors = draws(64, (1, 1), 100 + seed), draws(64, (1, 1), seed)
+        found = agreement("rank", exact, list(np.add(exact, np.divide(errors, 30))), feeds)
+        counted.append(found.percent)
+        forecast.append(found.expected)
+    assert np.mean(forecast) == pytest.approx(np.mean(counted), abs=0.25)
+    assert np.std(forecast) < 0.7 * np.std(counted)
+
+
 def test_padded_tokens_are_not_counted():
     exact, feed = draws(1, (1, 12, 50)), IDS | {"attention_mask": (np.arange(12) < 5)[None]}
     other = np.where(feed["attention_mask"][..., None], exact[0], -exact[0])
@@ -122,7 +152,8 @@ def test_a_shift_in_time_changes_no_character():
 )
 def test_pooling_follows_the_config(pooling, pooled):
     (tokens,), feed = draws(1, (1, 12, 24)), {"attention_mask": (np.arange(12) < 5)[None]}
-    (vector,) = judge_of("embed", [tokens], [feed], pooling=pooling).task.read({"y": tokens}, feed)
+    judge = judge_of("embed", [tokens], [feed], embedder=Embedder({}, [Module("Pooling", pooling)]))
+    (vector,) = judge.task.read({"y": tokens}, feed)
     wanted = pooled(tokens[0])
     assert vector == pytest.approx(wanted / np.linalg.norm(wanted), abs=1e-6)
 
@@ -171,7 +202,8 @@ def test_only_a_slight_change_of_loudness_does_not_count():
 def test_one_score_for_each_step_is_a_decision_at_one_half(streams):
     speech = np.linspace(0.01, 0.99, 100, dtype=np.float32).reshape(1, 100, 1)
     found = agreement("classify", [speech], [0.4 * speech], streams=streams)
-    assert (found.percent, found.count) == (50, 100)
+    assert (found.percent, found.count) == (0, 100)  # Half of the steps agree, but none of speech.
+    assert agreement("classify", [speech], [0.9 * speech], streams=streams).percent > 90
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -195,16 +227,24 @@ def test_answers_that_say_nothing_are_no_evidence(name):
                     "id2label": {"0": "x"},
                 }
             },
-            "signal",
+            "rank",
         ),
         ({"config": {"architectures": ["GPT2LMHeadModel"]}}, "lm"),
         ({"config": {"architectures": ["Wav2Vec2ForCTC"]}}, "ctc"),
         ({"config": {"architectures": ["DetrForObjectDetection"]}}, "detect"),
         ({"config": {"architectures": ["SegformerForSemanticSegmentation"]}}, "segment"),
         ({"config": {"architectures": ["VitsModel"]}}, "audio"),
-        ({"pooling": {"pooling_mode_mean_tokens": True}}, "embed"),
+        ({"embedder": Embedder({}, [Module("Pooling", {})])}, "embed"),
+        ({"config": {"model_type": "siglip"}, "has_towers": True}, "match"),
+        ({"config": {"model_type": "siglip"}}, "embed"),
+        ({"config": {"architectures": ["Dinov2Model"]}}, "embed"),
+        ({"config": {"architectures": ["BertForQuestionAnswering"]}}, "span"),
+        ({"config": {"architecture": "resnet18", "num_classes": 1000}}, "classify"),
+        ({"config": {"architecture": "resnet18", "num_classes": 0}}, "signal"),
+        ({"config": TAGGER | {"id2label": {"0": "O", "1": "B-PER"}}}, "tag"),
+        ({"config": TAGGER | {"id2label": {"0": "NOUN", "1": "VERB"}}}, "classify"),
         ({"metadata": {"author": "Ultralytics", "task": "detect"}}, "detect"),
-        ({"metadata": {"author": "Ultralytics", "task": "pose"}}, "signal"),
+        ({"metadata": {"author": "Ultralytics", "task": "pose"}}, "pose"),
         ({"suppressed": {"boxes"}}, "detect"),
     ],
 )

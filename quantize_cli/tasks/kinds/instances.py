@@ -12,6 +12,8 @@ from quantize_cli.tasks.boxes.ultralytics import WithShapes
 from quantize_cli.tasks.drawing import frame_of
 from quantize_cli.tasks.task import TaskSetup
 
+_BETWEEN = 64  # Points along each side.
+
 
 class Instances(WithShapes):
     """A shape is a mask at the size of the model's prototypes, with eight pixels in a byte."""
@@ -37,13 +39,14 @@ class Instances(WithShapes):
 
     def labelled_shapes(self, points: Sequence[Array], frame: tuple[int, int]) -> Array:
         """A pixel is set if half of its middle is. Where masks overlap, the smaller one has it."""
-        masks, middle = [], slice((self._stride - 1) // 2, self._stride // 2 + 1)
+        stride = self._stride
+        masks, middle = [], slice((stride - 1) // 2, stride // 2 + 1)
         for outline in points:
             drawn = Image.new("1", frame[::-1])
-            ImageDraw.Draw(drawn).polygon(outline.astype(int).ravel().tolist(), 1)
-            cells = np.asarray(drawn).reshape(
-                -1, self._stride, frame[1] // self._stride, self._stride
-            )
+            # Ultralytics fills in an outline's points before it rounds them down.
+            dense = np.linspace(outline, np.roll(outline, -1, axis=0), _BETWEEN, axis=1)
+            ImageDraw.Draw(drawn).polygon(dense.astype(int).ravel().tolist(), 1, 1)
+            cells = np.asarray(drawn).reshape(-1, stride, frame[1] // stride, stride)
             masks.append(cells[:, middle, :, middle].mean(axis=(1, 3)) >= 0.5)
         taken = np.zeros_like(masks[0])
         for mask in sorted(masks, key=np.count_nonzero):

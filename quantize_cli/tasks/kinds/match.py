@@ -36,7 +36,7 @@ class Towers(NamedTuple):
 class Match(Task[Towers]):
     measure = "same best text for each picture, and best picture for each text"
     unit = "matches"
-    floor = 95.0
+    floor = 96.5
     relates = has_margins = reads_features = True
 
     def __init__(self, setup: TaskSetup, answer: Feed, feed: Feed) -> None:

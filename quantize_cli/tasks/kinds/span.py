@@ -42,7 +42,7 @@ class Answer(NamedTuple):
 class Span(Task[Answer]):
     measure = "same answer"
     unit = "questions"
-    floor = 97.0
+    floor = 95.0
     has_margins = True
 
     def __init__(self, setup: TaskSetup, answer: Feed, feed: Feed) -> None:

@@ -80,7 +80,7 @@ FINISHED = [
 def test_each_layout_gives_the_object(answer, facts):
     judge = judge_of("detect", [answer], [FEED], **facts)
     (found,) = judge.task.read(judge.reference[0], FEED)
-    assert np.column_stack(found.kept).tolist() == [pytest.approx([*CORNERS, 0.9, 1], abs=1e-3)]
+    assert np.column_stack(found.kept[:3]).tolist() == [pytest.approx([*CORNERS, 0.9, 1], abs=1e-3)]
 
 
 @pytest.mark.parametrize(

@@ -34,12 +34,12 @@ def test_mean_average_precision_is_pycocotools(seed):
     objects = [
         entry(n, corners, kind) | {"iscrowd": int(crowd), "area": 1}
         for n, truth in enumerate(truths)
-        for corners, kind, crowd in zip(*truth, strict=True)
+        for corners, kind, crowd in zip(*truth[:3], strict=True)
     ]
     boxes = [
         entry(n, corners, kind) | {"score": score}
         for n, picture in enumerate(found)
-        for corners, score, kind in zip(*picture, strict=True)
+        for corners, score, kind in zip(*picture[:3], strict=True)
     ]
     coco = COCO()
     coco.dataset = {
