@@ -48,12 +48,14 @@ COLUMNS = {
     "Agreement": "{agreement:.1f}%",
     "Score lost": "{drop_percent:z.1f}%",
     "Printed agreement": "{printed agreement:.1f}%",
+    "Printed interval": "{printed task}: {printed low:.1f}-{printed high:.1f}%",
+    "Over the peer": "{over the peer:.2f}x",
     "Printed score": "{printed quantized_score:.2%}",
     "False passes": "{false passes %:.0f}%",
     "Passes with room": "{passes with room %:.0f}%",
     "Figures": "{figures}",
 }
-_OF_THE_TOOL = ("sqnr_db", "float_score", "quantized_score", "drop_percent")
+_OF_THE_TOOL = ("sqnr_db", "printed percent", "float_score", "quantized_score", "drop_percent")
 """A job's lines hold these too. They are shown only where they have a column."""
 _TEXT = ("Figures", "Times as fast as")
 _NAMING = ("job", "model"), ("runtime", "file", "flags", "padding")

@@ -252,7 +252,23 @@ SUITES = {
     ),
     "jobs": Suite(
         (*FIGURES, "Printed score", "Printed agreement", "Smaller", "Over float", "Time s"),
-        _listings("jobs", "yolox detr ocr wav2vec2 cranfield dtln", "sources"),
+        _listings("jobs", "yolox yolox_qdq detr ocr wav2vec2 cranfield dtln", "sources"),
+    ),
+    "encoders": Suite(
+        (
+            "Agreement",
+            "Printed interval",
+            *FIGURES,
+            "Smaller",
+            "Over float",
+            "Over the peer",
+            "Time s",
+        ),
+        _listings("encoders", "reranker ner squad siglip", "sources"),
+    ),
+    "heads": Suite(
+        ("Agreement", *FIGURES),
+        [Listing("heads", name, ("work",)) for name in ("pose", "instances", "oriented")],
     ),
     "floors": Suite(
         ("Agreement", "Score lost", *FIGURES),

@@ -68,30 +68,23 @@ def reranker(model: Path, data: Path, sources: Path, folder: Path) -> Job:
 
 
 def ner(model: Path, data: Path, sources: Path, folder: Path) -> Job:
-    """WikiText's sentences, which have no labels."""
+    """WikiText's sentences, which have no labels. The last ones are from other articles."""
     from seqeval.metrics import f1_score
 
     sentences = [x for paragraph in _paragraphs(data) for x in re.split(r"(?<= \.) ", paragraph)]
-    fresh = _tokenizer(model).encode_batch(sentences[-600:])
+    first, later = sentences[:-600], sentences[-600:]
+    fresh = _tokenizer(model).encode_batch(first[1::2] + later)
     names = json.loads(model.with_name("config.json").read_text())["id2label"]
-
-    def tags(outputs: list[Any], by_word: bool) -> Iterator[list[str]]:
-        for (scores,), text in zip(outputs, fresh, strict=True):
-            words = text.word_ids
-            places = (
-                n
-                for n, x in enumerate(words)
-                if x is not None and not (by_word and x == words[n - 1])
-            )
-            yield [names[str(scores[0, place].argmax())] for place in places]
+    parts = {"agreement": slice(-len(later)), "on other articles": slice(-len(later), None)}
 
     def figures(found: list[Any], exact: list[Any]) -> dict[str, float]:
-        return {
-            name: 100 * f1_score(list(tags(exact, by_word)), list(tags(found, by_word)))
-            for name, by_word in (("agreement", False), ("agreement by words", True))
-        }
+        before, after = (
+            [[names[str(kind)] for kind in scores[0, 1:-1].argmax(1)] for (scores,) in side]
+            for side in (exact, found)
+        )
+        return {name: 100 * f1_score(before[x], after[x]) for name, x in parts.items()}
 
-    return Job([_lines(folder / "texts.txt", sentences[:-600])], _feeds(fresh, True), figures)
+    return Job([_lines(folder / "texts.txt", first[::2])], _feeds(fresh, True), figures)
 
 
 def squad(model: Path, data: Path, sources: Path, folder: Path) -> Job:

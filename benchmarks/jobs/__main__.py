@@ -20,7 +20,13 @@ from quantize_cli.runtime.timing import time_interleaved
 JOBS = {
     job.__name__: job
     for job in (
-        *(detectors.yolox, detectors.detr, transcribers.ocr, transcribers.wav2vec2),
+        *(
+            detectors.yolox,
+            detectors.yolox_qdq,
+            detectors.detr,
+            transcribers.ocr,
+            transcribers.wav2vec2,
+        ),
         *(retrieval.cranfield, denoiser.dtln),
         *(floors.resnet18, floors.distilbert, floors.distilgpt2, floors.sts),
         *(segmenters.people, segmenters.scenes, segmenters.seen_scenes),
@@ -89,9 +95,10 @@ def _compared(job: Job, file: Path) -> Record:
 
 def _measured(name: str, job: Job, folder: Path, also: tuple[Path, ...]) -> Iterator[Record]:
     ours, started = folder / "ours.onnx", time.perf_counter()
-    result = _tool(job.model, "--data", job.data, *job.flags, "-o", ours)
+    result = _tool(job.model, "--data", job.data, *job.flags, *job.options, "-o", ours)
     seconds = time.perf_counter() - started
-    yield {"file": "ours", "seconds": seconds, "warnings": result["warnings"]}
+    share = {"in integers %": 100 * np.mean([x["integer_kernel"] for x in result["layers"]])}
+    yield {"file": "ours", "seconds": seconds, "warnings": result["warnings"], **share}
     files = {
         "float": job.model,
         "ours": ours,

@@ -18,6 +18,7 @@ class Job:
     score: Callable[[Path], dict[str, float]] | None = None  # of a file, on those samples
     feeds: Callable[[], Sequence[Feed]] = tuple  # calibrate the peers; the first is timed
     tallies: Callable[[Path], Array] | None = None  # of a file, for each sample; see `fit`
+    options: Sequence[str] = ()  # for quantizing alone
 
 
 def session(model: Path) -> onnxruntime.InferenceSession:

@@ -30,8 +30,9 @@ def read_records(path: Path, context: Context) -> list[tuple[int, dict[str, str]
             where = f"{path}, {'record' if is_whole else 'line'} {number}"
             records += [(number, x) for x in _rows(value if is_whole else json.loads(value))]
     except (ValueError, RecursionError, TypeError, KeyError) as error:
+        cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
         raise InputError(
-            f"{where}: is not a JSON record ({error}). Write one object a line, such as "
+            f"{where}: is not a JSON record ({cause}). Write one object a line, such as "
             f'{{"text": "..."}}, at most {MAX_JSON_DEPTH} levels deep.'
         ) from error
     return records
@@ -59,7 +60,7 @@ def _rows(value: Any) -> Iterator[dict[str, str]]:
         cells["text"] = " ".join("".join(word.split()) or "_" for word in words)
     graded = {name: cells.pop(name) for name in _GRADES if "query" in cells and name in cells}
     for name, texts in graded.items():
-        yield cells | {"document": texts, "label": str(_GRADES[name])}
+        yield cells | {"document": texts, "relevance": str(_GRADES[name])}
     yield from [cells] * (not graded)
 
 

@@ -68,15 +68,18 @@ def embedder_of(context: Context) -> Embedder:
         raise InputError(
             f"{context.beside_model(_SETTINGS)}: its prompts are not texts. Mend the file."
         )
-    if (path := context.beside_model("modules.json")) is None:
-        pooling = context.config("1_Pooling/config.json")
-        return Embedder(settings, [Module("Pooling", pooling)] if pooling else ())
+    path, pooling = context.beside_model("modules.json"), context.config("1_Pooling/config.json")
+    listed = [_module(kind, path.parent / place) for kind, place in _listed(path)] if path else []
+    return Embedder(settings, listed or [Module("Pooling", pooling)] * bool(pooling))
+
+
+def _listed(path: Path) -> list[tuple[str, Path]]:
     with reading(path, "a list of modules", ValueError, TypeError, KeyError, RecursionError):
         listed = json.loads(read_limited(path, _MOST_BYTES))
         named = [(str(x["type"]).rpartition(".")[2], Path(x["path"])) for x in listed[1:]]
         if any(place.is_absolute() or ".." in place.parts for _, place in named):
             raise ValueError("a module lies outside the folder")
-    return Embedder(settings, [_module(kind, path.parent / place) for kind, place in named])
+    return named
 
 
 def _module(kind: str, folder: Path) -> Module:

@@ -98,7 +98,7 @@ def test_a_query_and_its_document_are_read_as_a_pair(read, name, content):
         ("a.csv", "query,snippet\na,b\n"),
         ("a.csv", "claim,text\na a,b b\n"),
         ("a.jsonl", '{"prompt": "a", "completion": "b b"}'),
-        ("a.jsonl", '{"query": "a", "positive": ["b b"], "negative": ["a a"]}'),
+        ("a.jsonl", '{"query": "a", "better": ["b b"], "worse": ["a a"]}'),
     ],
 )
 def test_a_second_text_is_never_left_out_unasked(read, name, content):
