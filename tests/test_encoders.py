@@ -88,7 +88,8 @@ def test_a_few_of_many_pairs_are_drawn_in_lists_and_hold_the_floor(tmp_path):
 
 def test_one_score_for_a_single_text_is_no_ranking(tmp_path):
     source, data = encoders.classifier(tmp_path / "m"), other_texts(tmp_path)
-    assert quantize_cli.quantize(source, data, **ROUGH).agreement is None
+    result = quantize_cli.quantize(source, data, **ROUGH)
+    assert result.agreement is None and "give --task signal" in " ".join(result.warnings)
     with pytest.raises(InputError, match="needs a query and a document"):
         quantize_cli.quantize(source, data, task="rank", **ROUGH)
 
@@ -319,6 +320,13 @@ def test_two_towers_are_scored_on_classes_or_on_captions(labels, tmp_path):
         right[scores.argmax(0), range(len(used))].mean(),
     )
     assert score.float_score == pytest.approx(np.mean(both) if labels == "captions" else 0.75)
+
+
+def test_pictures_for_the_evaluation_go_with_the_texts_of_the_data(tmp_path):
+    encoders.photographs(tmp_path / "many", 60), encoders.photographs(tmp_path / "few", 20)
+    given = [tmp_path / "many", other_texts(tmp_path)]
+    result, *_ = quantized(encoders.towers(tmp_path / "m"), given, eval_data=tmp_path / "few")
+    assert result.agreement.count == 20 + 20
 
 
 def test_a_tower_that_gets_nothing_is_named(tmp_path):

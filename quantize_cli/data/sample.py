@@ -119,6 +119,8 @@ class Context:
     """Whether the samples of one query are drawn together."""
     has_towers: bool = False
     """Whether pictures and texts go their own ways through the model, in any numbers."""
+    captions: list[Path] = field(default_factory=list)
+    """The files of the texts that its towers got last, which serve pictures that come with none."""
     loop: Loop | None = None
     """The kind of job, if it has many calls. `inputs` are then those of its first."""
 

@@ -115,6 +115,7 @@ def _of_towers(
     texts = files_of("text", [x for x in places if not files_of("image", [x])] or places)
     if not (pictures or texts):
         return None
+    context.captions[:] = texts = texts or list(context.captions)
     if not (pictures and texts):
         lacking = "texts" if pictures else "pictures"
         raise InputError(
@@ -123,6 +124,9 @@ def _of_towers(
         )
     context.files.update(pictures, texts)
     captions = _some(text.read(texts, sides[1]), texts[0])
+    context.notes.append(
+        f"{places[0]}: {len(pictures):,} pictures go with {len(captions):,} texts."
+    )
     return paired(images.read(pictures, sides[0]), captions, sides[1]), captions
 
 

@@ -195,7 +195,10 @@ def _of_one_file(
     if feed is not None:
         answer = reference_for(model, feed, driver.briefly()).answer
         task, note = choice.bound(setup, {n: y for n, y in answer.items() if n not in unread}, feed)
-        context.notes.append(note)
+        if task or is_headless:
+            context.notes.append(note)
+        else:  # An SQNR can be high while the job is ruined.
+            context.warnings.append(f"{note} To accept the SQNR, give --task signal.")
     if unfed := context.optional and [
         x.name for x in context.optional if x.name not in (pools.first_feed() or ())
     ]:

@@ -25,8 +25,7 @@ def pieces(ids: Array, setup: TaskSetup) -> list[str]:
 
 
 def spelled(ids: Array, setup: TaskSetup) -> str:
-    words = pieces(ids, setup)
-    return "".join(words[unframed(words)]).strip()
+    return "".join(itertools.filterfalse(_SPECIAL.fullmatch, pieces(ids, setup))).strip()
 
 
 def unframed(words: Sequence[str]) -> slice:

@@ -28,7 +28,6 @@ def paired(
     """In step, so that captions which come in the pictures' order stay with them."""
     are_shared = len(texts) < len(pictures) < _FEW * len(texts)
     most = _MOST_TEXTS if takes_several(context) else 1
-    context.notes.append(f"The towers get {len(pictures):,} pictures and {len(texts):,} texts.")
 
     def sample(index: int) -> Sample:
         start, end = (place * len(texts) // len(pictures) for place in (index, index + 1))

@@ -1,6 +1,5 @@
 """Two towers, whose vectors say which text goes with which picture."""
 
-import re
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -83,7 +82,7 @@ class Match(Task[Towers]):
 
     def panel(self, item: Towers, other: Towers, feed: Feed) -> Panel:
         def shown(key: Hashable) -> str:
-            return re.sub(r"(</?\w+>)+$", "", tokens.spelled(np.array(key), self.setup))
+            return tokens.spelled(np.array(key), self.setup)
 
         spans = [
             (f"Its best text: {shown(text)!r}. ", text != other.pictures.best[key])

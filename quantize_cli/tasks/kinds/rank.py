@@ -40,8 +40,7 @@ class Rank(Task[Scored]):
         self.outputs = (self.first_output(answer, _holds_a_score, expected),)
         if not any(tokens.second_texts(feed)):
             raise InputError(
-                "--task rank needs a query and a document in each sample. Give a table with both, "
-                "or choose the task that fits."
+                "--task rank needs a query and a document in each sample. Give a table with both."
             )
 
     @classmethod

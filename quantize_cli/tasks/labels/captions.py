@@ -61,8 +61,9 @@ def caption_scoring(pool: Pool, context: Context, task: Task[Any]) -> Scoring | 
             )
             return float(np.mean(list(hits)))
 
-        name = "recall@1, the mean of both ways" if are_captions else "zero-shot top-1"
-        return reviewed(Metric(name, score), "the labels and the preprocessing", _USELESS)
+        useless = min(_USELESS + 1.2 / len(texts), 0.7)  # A little above chance.
+        name = "mean recall@1" if are_captions else "zero-shot top-1"
+        return reviewed(Metric(name, score), "the labels and the preprocessing", useless)
 
     return Scoring(metric, corpus=corpus)
 
