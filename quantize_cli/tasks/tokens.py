@@ -1,5 +1,6 @@
 """The texts behind a feed's token ids."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
