@@ -329,6 +329,12 @@ def test_pictures_for_the_evaluation_go_with_the_texts_of_the_data(tmp_path):
     assert result.agreement.count == 20 + 20
 
 
+def test_prepared_pictures_still_go_beside_a_file_of_texts(tmp_path):
+    np.save(tmp_path / "x.npy", encoders.photographs(tmp_path / "photos", 20))
+    given = [f"pixel_values={tmp_path / 'x.npy'}", f"input_ids={other_texts(tmp_path)}"]
+    assert quantized(encoders.towers(tmp_path / "m"), given)[0].agreement.task == "match"
+
+
 def test_a_tower_that_gets_nothing_is_named(tmp_path):
     with pytest.raises(InputError, match="two towers, so it needs pictures too"):
         quantize_cli.quantize(encoders.towers(tmp_path / "m"), other_texts(tmp_path))

@@ -110,11 +110,11 @@ def _of_towers(
         usable = (x for x, reader in readers.items() if reader and reader.kind == kind)
         return [x for x in usable if x in places or not _is_companion(x, readers[x], own)]
 
+    if not all(files_of("image", [place]) or files_of("text", [place]) for place in places):
+        return None
     pictures = files_of("image", places)
     # Among pictures, a table is more often about them than a list of captions.
     texts = files_of("text", [x for x in places if not files_of("image", [x])] or places)
-    if not (pictures or texts):
-        return None
     context.captions[:] = texts = texts or list(context.captions)
     if not (pictures and texts):
         lacking = "texts" if pictures else "pictures"

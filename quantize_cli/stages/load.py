@@ -104,7 +104,8 @@ def workload_for(
 
 
 def _has_towers(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
-    return all(tower_inputs(inputs)) and len(vector_outputs([x.name for x in outputs])) == 2
+    flat = [spec.name for spec in outputs if spec.shape is None or len(spec.shape) == 2]
+    return all(tower_inputs(inputs)) and len(vector_outputs(flat)) == 2
 
 
 def _of_many_calls(
