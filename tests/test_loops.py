@@ -385,11 +385,3 @@ def test_a_sliding_windows_cache_starts_as_a_buffer_of_its_size(tmp_path, texts)
     assert quantize_cli.quantize(source, texts, **QUICK).agreement.percent > 85
     alone = quantize_cli.quantize(source / "model.onnx", texts, effort="fast", min_sqnr=10)
     assert alone.status == "ok"
-
-
-def test_a_loop_gets_no_rotation_which_would_slow_each_token(tmp_path):
-    source = folders.causal(tmp_path / "m")
-    folders.sentences(texts := tmp_path / "a.txt")
-    result = quantize_cli.quantize(source, texts, form="standard", min_sqnr=30, threads=1)
-    assert any(x.raised for x in result.layers)
-    assert "rotated" not in {x.precision for x in result.layers}

@@ -76,6 +76,11 @@ class Driver(ABC):
         """The nodes that see only a token or a few in every call."""
         return frozenset()
 
+    @property
+    def steps(self) -> int:
+        """How often, in a typical job, the nodes that read the prompt are called on one token."""
+        return 0
+
     def briefly(self) -> Self:
         """For calibration and the search, which may do without a part of each answer."""
         return self

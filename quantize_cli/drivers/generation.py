@@ -51,6 +51,10 @@ class Generation(ManyCalls):
         ids = {f"{stem}/input_ids" for stem in self.files if stem != ENCODER}
         return computed_from(model, (x for x in model.graph.inputs if x.name in ids))
 
+    @property
+    def steps(self) -> int:
+        return 0 if ENCODER in self.files else _NEW_TOKENS
+
     def answer(self, callees: Callees, sample: Feed) -> Feed:
         state, rows = self._prompted(callees, sample)
         room = self._room(sample, state)

@@ -11,7 +11,7 @@ from quantize_cli.emit.ort_cpu.integer_lstm import write_integer_lstm
 from quantize_cli.emit.ort_cpu.matmul_integer import write_matmul_integer
 from quantize_cli.emit.ort_cpu.matmul_nbits import rows_of_blocks, stored_codes, write_matmul_nbits
 from quantize_cli.emit.writer import Writer
-from quantize_cli.graph.edit import constant, input_at, is_op, made_by
+from quantize_cli.graph.edit import constant, input_at, is_op, made_by, rank
 from quantize_cli.graph.rewrite import multiply_result, operand
 from quantize_cli.numerics.rotation import ROTATION, RUN
 from quantize_cli.numerics.tokens import TokenScale
@@ -73,10 +73,15 @@ def _rotated(writer: Writer, x: ir.Value, layer: Layer, numbers: RoundedLayer) -
     if numbers.unsmoothed is not None:
         smoothing = made_by(x, "Mul")  # A block of the model may begin after it.
         x = operand(smoothing, 0) if smoothing else writer.op("Mul", x, numbers.unsmoothed)
-    shape, runs = writer.op("Shape", x), np.array([layer.weight.inputs // RUN, RUN])
-    leading = writer.op("Slice", shape, np.array([0]), np.array([-1]))
-    split = writer.op("Reshape", x, writer.op("Concat", leading, runs, axis=0))
-    return writer.op("Reshape", writer.op("MatMul", split, ROTATION), shape)
+    width, runs = [layer.weight.inputs], [layer.weight.inputs // RUN, RUN]
+    if axes := rank(x):  # On one token, each node counts.
+        apart, whole = (writer.const(np.array([0] * (axes - 1) + last)) for last in (runs, width))
+    else:
+        whole = writer.op("Shape", x)
+        leading = writer.op("Slice", whole, np.array([0]), np.array([-1]))
+        apart = writer.op("Concat", leading, np.array(runs), axis=0)
+    turned = writer.op("MatMul", writer.op("Reshape", x, apart), ROTATION)
+    return writer.op("Reshape", turned, whole)
 
 
 def _is_positive(x: ir.Value) -> bool:

@@ -8,6 +8,8 @@ from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.precisions import PRECISIONS, PrecisionSpec
 from quantize_cli.plan.types import Choices
 
+_LONE_FLOAT_ROW = 3  # Times the wait for one row in 8 bits, since there are more bytes to read.
+
 
 @dataclass(frozen=True)
 class LayerTimes:
@@ -59,10 +61,13 @@ class CostModel:
         """Where integers were asked for, they count as the faster however thin the layer."""
         return replace(self, conv_value=0, narrow=0)
 
-    def times(self, layer: Layer, work: float, following: float, skips: bool = False) -> LayerTimes:
+    def times(
+        self, layer: Layer, work: float, following: float, skips: bool = False, steps: int = 0
+    ) -> LayerTimes:
         """`following` values pass the nodes after it, which compute in the type that it does.
 
-        `skips` says that a rotation takes the place of a node that smooths.
+        `skips` says that a rotation takes the place of a node that smooths. Besides its
+        `work`, the layer is called on one row for so many `steps`.
         """
         rows, weight = work / layer.parameters, layer.weight
         inputs, outputs = rows * weight.inputs, rows * weight.shape[weight.axis]
@@ -71,7 +76,10 @@ class CostModel:
             scaling = per_token_values(inputs, outputs) * (spec.input_scales == "per-token")
             rotating = inputs * (RUN * (1 + self.float_extra_time) - self.elementwise * skips)
             extra = self.extra_time.get(spec.name, self.float_extra_time)
-            return work * (1 + extra) + self.elementwise * scaling + rotating * spec.rotates
+            stepping = steps * layer.parameters * self.lone_row
+            stepping *= 1 if spec.is_integer or spec.blocks else _LONE_FLOAT_ROW
+            added = self.elementwise * scaling + rotating * spec.rotates + stepping
+            return work * (1 + extra) + added
 
         def conv(spec: PrecisionSpec) -> float:
             in_float = work * (1 + self.conv_extra_time) + self.elementwise * following

@@ -133,10 +133,7 @@ def loop_defaults(options: Options, is_causal: bool) -> dict[str, object]:
 def for_loop(recipe: Recipe, is_causal: bool) -> Recipe:
     # In a generation loop, size is also the time of each token.
     strategy = replace(recipe.strategy, raisable_share=recipe.strategy.raisable_share and 0.2)
-    # On one token at a time, the nodes of a rotation take longer than the product after them.
-    steps = tuple(x for x in recipe.format.target.steps if not PRECISIONS[x].rotates)
-    fmt = replace(recipe.format, target=replace(recipe.format.target, steps=steps))
-    return replace(recipe, effort=recipe.effort.for_loop(is_causal), strategy=strategy, format=fmt)
+    return replace(recipe, effort=recipe.effort.for_loop(is_causal), strategy=strategy)
 
 
 def for_variants(recipe: Recipe) -> Recipe:

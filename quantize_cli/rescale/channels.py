@@ -200,26 +200,21 @@ def _choose(
     prices = _prices(group, setup)
     found = choose_rescaling(readers, inherited, least, prices, setup.strengths, grid)
     if prices.per_token is not None:
-        found = _with_errors(found, group, readers, prices, grid, "rotated" in fmt.steps)
+        found = _with_errors(found, group, readers, prices, grid)
     if found.scale is None or setup.gated != "through" or not group.gates:
         return found
     return found._replace(scale=exact_factors(found.scale))
 
 
 def _with_errors(
-    found: Rescaling,
-    group: ChannelGroup,
-    readers: Sequence[Consumer],
-    prices: Prices,
-    grid: Grid,
-    may_rotate: bool,
+    found: Rescaling, group: ChannelGroup, readers: Sequence[Consumer], prices: Prices, grid: Grid
 ) -> Rescaling:
     def error(rescaling: Rescaling, per_token: bool = True, rotated: bool = False) -> float:
         form = rescaling._replace(per_token=per_token)
         return sum(reader.measure(form, grid, rotated) for reader in readers) / len(readers)
 
     errors = {"int8": error(found, per_token=False), "per-token": error(found)}
-    if not may_rotate or group.channels % RUN or any(reader.tied for reader in readers):
+    if group.channels % RUN or any(reader.tied for reader in readers):
         return found._replace(errors=errors)
     has_node = not group.folds and found.scale is not None and found.shift is None
     smoothed = error(found, rotated=True)

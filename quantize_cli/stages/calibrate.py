@@ -102,7 +102,7 @@ def _first_allocation(
     following = following_values(draft, found.statistics, plan, found.calls)
     table = costs if strategy.float_where_faster else costs.for_integer_hardware()
     times = {
-        n: table.times(x, work[n], following[n], n in draft.needless_if_rotated)
+        n: table.times(x, work[n], following[n], n in draft.needless_if_rotated, driver.steps)
         for n, x in draft.layers.items()
     }
     unreached = [n for n, x in seen.items() if x and not x.count and choices[n].spec.is_integer]
