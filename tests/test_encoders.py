@@ -86,6 +86,16 @@ def test_a_few_of_many_pairs_are_drawn_in_lists_and_hold_the_floor(tmp_path):
     assert result.agreement.low <= tau <= result.agreement.high and result.agreement.percent > 97
 
 
+def test_scored_pairs_that_share_no_query_make_one_list(tmp_path):
+    pairs = [(words(RNG), words(RNG), RNG.uniform(0, 5)) for _ in range(60)]
+    rows = [{"sentence1": text(a), "sentence2": text(b), "score": x} for a, b, x in pairs]
+    given = lines(tmp_path / "a.jsonl", rows[:20]), lines(tmp_path / "b.jsonl", rows[20:])
+    result, _, run = quantized(encoders.classifier(tmp_path / "m"), given[0], eval_data=given[1])
+    found = [(run(feed(a, b))[0].item(), x) for a, b, x in pairs[20:]]
+    assert (result.agreement.count, result.task.name) == (math.comb(40, 2), "Spearman")
+    assert result.task.quantized_score == pytest.approx(scipy.stats.spearmanr(found).statistic)
+
+
 def test_one_score_for_a_single_text_is_no_ranking(tmp_path):
     source, data = encoders.classifier(tmp_path / "m"), other_texts(tmp_path)
     result = quantize_cli.quantize(source, data, **ROUGH)

@@ -114,8 +114,8 @@ def _of_towers(
         return None
     pictures = files_of("image", places)
     # Among pictures, a table is more often about them than a list of captions.
-    texts = files_of("text", [x for x in places if not files_of("image", [x])] or places)
-    context.captions[:] = texts = texts or list(context.captions)
+    texts = files_of("text", [x for x in places if not files_of("image", [x])])
+    context.captions[:] = texts = texts or list(context.captions) or files_of("text", places)
     if not (pictures and texts):
         lacking = "texts" if pictures else "pictures"
         raise InputError(

@@ -64,12 +64,21 @@ def reranking(pool: Pool, context: Context, task: Task[Any]) -> Scoring | None:
         for row in rows:
             grades[keys(row)[0]][keys(row)[1]] = _number(row, GRADES)
     if not any(grades[query].get(document, 0) > 0 for query, document in map(keys, rows)):
+        if path is None and not context.options.needs_score:
+            return None
         raise InputError(
             f"{path or pool.origin}: no row of {pool.origin} is judged relevant. Give the table a "
             "column of grades named label, or the columns query_id and doc_id that qrels refer to."
         )
+    # A list of one document is in the best order, whatever the model says.
+    are_alone = 2 * len({query for query, _ in map(keys, rows)}) > len(rows)
 
     def metric(picks: Sequence[Pick]) -> Metric:
+        def correlation(answers: Sequence[Feed]) -> float:
+            wanted = [grades[query].get(x, 0) for query, x in map(keys, members(picks))]
+            found = [item.score for item in items(task, answers, picks)]
+            return spearman(np.array(found), np.array(wanted))
+
         def score(answers: Sequence[Feed]) -> float:
             lists: dict[str, dict[str, float]] = defaultdict(dict)
             for row, item in zip(members(picks), items(task, answers, picks), strict=True):
@@ -81,7 +90,8 @@ def reranking(pool: Pool, context: Context, task: Task[Any]) -> Scoring | None:
             ]
             return float(np.mean(gains or [0]))
 
-        return reviewed(Metric(f"nDCG@{DEPTH}", score), "the ids and the grades", _USELESS)
+        own = Metric("Spearman", correlation) if are_alone else Metric(f"nDCG@{DEPTH}", score)
+        return reviewed(own, "the ids and the grades", _USELESS)
 
     return Scoring(metric)
 
