@@ -149,6 +149,7 @@ def test_a_gate_on_a_tagger_holds_for_its_rare_entities(tmp_path):
     fresh = [feed(words(RNG, 20, 20)) for _ in range(300)]
     tags = ([[TAGS[n] for n in run(x)[0][0, 1:-1].argmax(1)] for x in fresh] for run in runs)
     assert result.status == "ok" and f1_score(*tags) > 0.93
+    assert (result.data.calibration_samples, result.data.check_samples) == (64, 192)
 
 
 def test_tags_that_do_not_fit_their_words_are_refused(tmp_path):

@@ -59,6 +59,8 @@ def hold_out(samples: Sequence[Sample], context: Context, counts_events: bool = 
     if counts_events or is_dear:
         enough = _ENOUGH_TO_CALIBRATE // (_LIST if context.in_lists else 1)
         count = min(len(groups) // 2, max(len(groups) - enough, len(groups) // 4))
+    if counts_events and context.options.is_gated:  # A count proves little on few samples.
+        count = max(count, len(groups) - 2 * _ENOUGH_TO_CALIBRATE)
     check, calibration = _parted(picks, groups[: max(count, 2)])
     return Selection(in_order(calibration), in_order(check), held_out=True)
 

@@ -11,6 +11,7 @@ from quantize_cli.plan.costs import AVX2, VNNI
 from quantize_cli.result import Speed
 from quantize_cli.search import tune
 from quantize_cli.stages import search
+from quantize_cli.stages.verify import _LEAST_LOSS_MS
 from quantize_cli.verify import stand_in
 from quantize_cli.verify.check import Check
 from tests.harness import run
@@ -57,6 +58,7 @@ def test_a_depthwise_network_that_the_floor_would_mix_computes_in_float(monkeypa
 def test_a_default_result_that_is_timed_as_slower_computes_in_float(
     monkeypatch, speedup, precision
 ):
+    monkeypatch.setattr("quantize_cli.stages.verify._LEAST_LOSS_MS", _LEAST_LOSS_MS)
     timed = Speed(5, 5 / speedup, speedup, speedup - 0.05, speedup + 0.05, 9, 1, "CPU")
     monkeypatch.setattr(Check, "speeds", lambda *_: [timed])
     assert set(run(residual_cnn(), effort="fast").precisions) == {precision}
