@@ -9,7 +9,9 @@ from quantize_cli.drivers.driver import Driver
 from quantize_cli.emit.provenance import CHOICES_KEY, record_of
 from quantize_cli.graph.load import Source
 from quantize_cli.recipe.resolve import Recipe
+from quantize_cli.runtime.processor import processor_kind
 from quantize_cli.search.saved import Saved
+from quantize_cli.stages.resume import checkpoint_for
 from quantize_cli.support.lazy import Memo
 from quantize_cli.tasks.task import Task, TaskSetup
 from quantize_cli.verify.check import Check
@@ -34,7 +36,11 @@ class Job:
         recipe = self.recipe
         machine = checking_machine(recipe.format.target, self.driver.machine)
         driver = replace(self.driver, machine=machine)
-        return Check(self.source, self.samples, driver, self.setup, self.task, recipe, self.shared)
+        checkpoint = checkpoint_for(self.source, recipe)
+        if checkpoint.folder:
+            checkpoint = checkpoint.within(self.record(), self.variant, processor_kind())
+        how = driver, self.setup, self.task, recipe
+        return Check(self.source, self.samples, *how, self.shared, checkpoint)
 
     def record(self) -> dict[str, str]:
         provider = self.driver.machine.provider

@@ -1,5 +1,7 @@
 """The whole tool: prepare, plan, rescale, calibrate, allocate, emit and verify."""
 
+from functools import partial
+
 from quantize_cli.graph.load import Source
 from quantize_cli.job import Job
 from quantize_cli.result import Analysis, Result
@@ -7,7 +9,7 @@ from quantize_cli.search.quantizer import Allocation
 from quantize_cli.stages.calibrate import calibrated
 from quantize_cli.stages.compare import compared
 from quantize_cli.stages.plan import planned
-from quantize_cli.stages.prepare import Baseline, prepared
+from quantize_cli.stages.prepare import Baseline, for_four_bits, prepared
 from quantize_cli.stages.rescale import rescaled
 from quantize_cli.stages.search import analyzed, decided
 from quantize_cli.stages.verify import written
@@ -38,6 +40,12 @@ def _start(job: Job) -> tuple[Baseline, Allocation]:
         ("prepared", recipe.format.opset),
         lambda: prepared(job.source.model, samples, recipe.format, recipe.pruning, driver),
     )
+    if recipe.format.precision.blocks:
+        # Only error feedback, which needs real samples, gains from a rotation.
+        rotates = bool(recipe.effort.rounding_rows and samples.fit and not samples.synthetic)
+        rotates = job.saved.rotated if job.saved else rotates
+        key = "for 4 bits", recipe.format.opset, rotates
+        baseline = job.shared.once(key, partial(for_four_bits, baseline, rotates))
     job.check.refuse_useless_score()
     draft = planned(baseline, recipe, job.saved, retry=job.task is not None)
     draft = rescaled(draft, baseline.reference, samples, recipe)

@@ -127,6 +127,8 @@ class Agreement:
     """Other measures, such as the KL divergence."""
     expected: float = math.nan
     """On further samples. Where a task has margins, they tell that better than a small count."""
+    kl_by_kind: Mapping[str, float] = field(default_factory=dict)
+    """A language model's KL divergence on each kind of text that it wrote itself."""
 
 
 @dataclass(frozen=True)

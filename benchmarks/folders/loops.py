@@ -18,7 +18,7 @@ class Decoder:
         self.loaded = session(model_file(folder, "decoder_model_merged", "model"))
         self.inputs = [x.name for x in self.loaded.get_inputs()]
         self.empty = {
-            x.name: np.zeros((1, x.shape[1], 0, head_size), np.float32)
+            x.name: np.zeros((1, x.shape[1], 0, head_size), "f2" if "16" in x.type else "f4")
             for x in self.loaded.get_inputs()
             if x.name.startswith("past")
         }

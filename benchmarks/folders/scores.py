@@ -20,11 +20,7 @@ TIMING_SECONDS = 15
 Folders = Mapping[str, Path]
 
 
-def language_models(folders: Folders, text: str) -> Iterator[Record]:
-    from scipy.special import log_softmax
-
-    ids = _tokenizer(folders).encode(text).ids[: WINDOWS * (AT_ONCE + CACHED)]
-    windows = np.reshape(ids, (WINDOWS, -1)).tolist()
+def language_speeds(folders: Folders, ids: Sequence[int]) -> dict[str, Record]:
     models = [Decoder(folder) for folder in folders.values()]
     prompts = _speedups([partial(x.step, ids[:PROMPT], {}, 0) for x in models])
     states = [x.step(ids[:PROMPT], {}, 0)[1] for x in models]
@@ -34,17 +30,25 @@ def language_models(folders: Folders, text: str) -> Iterator[Record]:
             _, state = model.step(ids[seen : seen + 1], state, seen)
 
     steps = _speedups([partial(some_tokens, *pair) for pair in zip(models, states, strict=True)])
+    speeds = zip(folders, prompts, steps, strict=True)
+    return {title: {"prompt": prompt, "each token": step} for title, prompt, step in speeds}
+
+
+def language_models(folders: Folders, text: str) -> Iterator[Record]:
+    from scipy.special import log_softmax
+
+    ids = _tokenizer(folders).encode(text).ids[: WINDOWS * (AT_ONCE + CACHED)]
+    windows, speeds = np.reshape(ids, (WINDOWS, -1)).tolist(), language_speeds(folders, ids)
     exact: Array | None = None
-    for title, model, prompt, step in zip(folders, models, prompts, steps, strict=True):
+    for title, folder in folders.items():
+        model = Decoder(folder)
         found = np.concatenate([log_softmax(model.fed(x, AT_ONCE), axis=1) for x in windows])
         exact = found if exact is None else exact
         yield {
             "file": title,
             "KL": float((np.exp(exact) * (exact - found)).sum(axis=1).mean()),
             "same next token %": 100 * float(np.mean(exact.argmax(1) == found.argmax(1))),
-            "prompt": prompt,
-            "each token": step,
-        }
+        } | speeds[title]
 
 
 def whisper(folders: Folders, clips: Sequence[Path], said: Sequence[str]) -> Iterator[Record]:

@@ -15,7 +15,7 @@ from quantize_cli.api.runs import naming, run_all, run_comparison
 from quantize_cli.api.variants import quantize_variants
 from quantize_cli.data.sample import DataSource
 from quantize_cli.errors import InputError
-from quantize_cli.recipe.files import DefaultName
+from quantize_cli.recipe.files import DefaultName, model_path
 from quantize_cli.recipe.keywords import Settings, StrPath
 from quantize_cli.recipe.variants import variant_options
 from quantize_cli.result import Analysis, Result
@@ -63,7 +63,8 @@ def quantize(
     """Quantize a model, check the result, and write it if it passes.
 
     Args:
-        model: The path of a file or an exported folder, or an `onnx.ModelProto`, left as it is.
+        model: The path of a file or a folder, a Hugging Face name as a string, or an
+            `onnx.ModelProto`, which is left as it is.
         data: Calibration samples: whatever `--data` takes, arrays, an iterable of feeds, or an
             onnxruntime `CalibrationDataReader`. By default, those in `calibration_data/`.
         output: A path or a binary file object. By default `<stem>.int8.onnx` or `<folder>.int8`,
@@ -141,12 +142,14 @@ def analyze(
     job = job_for(given, data, eval_data, options)
     job.check.refuse_unmeasurable()
     with naming(job.source):
-        return pipeline.analyze(job)
+        analysis = pipeline.analyze(job)
+    job.check.checkpoint.clear()
+    return analysis
 
 
 def _path_or_proto(model: object) -> Path | onnx.ModelProto:
     if isinstance(model, str | os.PathLike):
-        return Path(model)
+        return model_path(model)
     if isinstance(model, onnx.ModelProto):
         return model
     raise InputError(

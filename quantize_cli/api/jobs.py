@@ -15,10 +15,11 @@ from quantize_cli.plan.targets import TARGETS
 from quantize_cli.recipe.files import files_read
 from quantize_cli.recipe.keywords import make_options
 from quantize_cli.recipe.options import Options
-from quantize_cli.recipe.resolve import Recipe, for_loop, loop_defaults, resolve
+from quantize_cli.recipe.resolve import Recipe, fastest_form, for_loop, for_variants, resolve
 from quantize_cli.runtime.session import Machine
 from quantize_cli.stages.load import load_model, workload_for
 from quantize_cli.stages.loops import loop_of
+from quantize_cli.stages.resume import DiskNeed
 
 
 def checked_recipe(given: Mapping[str, object]) -> Recipe:
@@ -47,7 +48,8 @@ def job_for(
     recipe = checked_recipe(given)
     read = files_read({"data": data, "eval_data": eval_data, "labels": given.get("labels")})
     unwanted = [*(use.path for use in read), *recipe.options.stats]
-    source = load_model(model, recipe.task.driver is not None, unwanted)
+    revision, has_driver = recipe.options.revision, recipe.task.driver is not None
+    source = load_model(model, has_driver, unwanted, revision=revision, disk=DiskNeed())
     recipe = recipe_for(source, given)
     if compares:
         reading = dataclasses.replace(recipe.data, compares=True, scores_search=False)
@@ -60,10 +62,12 @@ def job_for(
     return Job(source, samples, recipe, driver, setup, task)
 
 
-def recipe_for(source: Source, given: Mapping[str, object]) -> Recipe:
-    recipe = checked_recipe(given)
-    if recipe.task.driver is not None or not (loop := loop_of(source)):
+def recipe_for(source: Source, given: Mapping[str, object], is_variant: bool = False) -> Recipe:
+    adapted = for_variants if is_variant else lambda recipe: recipe
+    recipe = adapted(checked_recipe(given))
+    if recipe.task.driver is not None or not (kind := loop_of(source)):
         return recipe
     named = {name: value for name, value in given.items() if value is not None}
-    recipe = checked_recipe(loop_defaults(recipe.options, loop == "causal") | named)
-    return for_loop(recipe, loop == "causal")
+    defaults = {"form": fastest_form(recipe.options), "samples": kind.loop.samples}
+    recipe = adapted(checked_recipe(defaults | named))
+    return for_loop(recipe, kind.loop.trial_samples)

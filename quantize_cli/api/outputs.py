@@ -14,7 +14,7 @@ from quantize_cli.errors import InputError
 from quantize_cli.folder.manifest import written_files
 from quantize_cli.folder.save import check_output_folder
 from quantize_cli.job import Job
-from quantize_cli.recipe.files import Use, default_output
+from quantize_cli.recipe.files import Use, default_output, is_folder
 from quantize_cli.recipe.keywords import StrPath
 from quantize_cli.recipe.options import Gates, Options
 from quantize_cli.result import Result, Size
@@ -52,7 +52,7 @@ def check_writes(
     written = [Use(path, "a statistics file") for path in options.stats]
     written += [Use(destination, "the output")] if isinstance(destination, Path) else []
     refuse_overwriting(written, [model] if isinstance(model, Path) else [], settings)
-    if isinstance(model, Path) and os.path.isdir(model) and destination is not None:
+    if isinstance(model, Path) and is_folder(model) and destination is not None:
         if not isinstance(destination, Path):
             raise InputError(f"{model}: is a folder, which a file object cannot hold. Pass a path.")
         check_output_folder(destination, model)

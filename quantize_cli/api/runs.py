@@ -35,13 +35,16 @@ def run_all(jobs: Sequence[Job], output: Path | None, is_named: bool = False) ->
         if written := [index for index, result in enumerate(results) if result.status == "ok"]:
             last = results[written[-1]]
             results[written[-1]] = replace(last, notes=(*last.notes, *destination.finish()))
+    jobs[0].check.checkpoint.clear()
     return results
 
 
 def run_comparison(job: Job, other: Source) -> Result:
     started = time.perf_counter()
     with naming(job.source):
-        return replace(pipeline.compare(job, other), seconds=time.perf_counter() - started)
+        result = pipeline.compare(job, other)
+    job.check.checkpoint.clear()
+    return replace(result, seconds=time.perf_counter() - started)
 
 
 @contextlib.contextmanager

@@ -15,9 +15,9 @@ from quantize_cli.data.sample import DataSource
 from quantize_cli.errors import InputError
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.job import Job
-from quantize_cli.recipe.files import variants_output
+from quantize_cli.recipe.files import is_folder, variants_output
 from quantize_cli.recipe.keywords import StrPath, make_options
-from quantize_cli.recipe.resolve import fastest_form, for_variants
+from quantize_cli.recipe.resolve import fastest_form
 from quantize_cli.recipe.variants import VARIANTS, place_of
 from quantize_cli.result import Result
 from quantize_cli.search.saved import read_saved
@@ -35,17 +35,17 @@ def quantize_variants(
     output = variants_output(model) if output is None and isinstance(model, Path) else output
     if not isinstance(output, str | os.PathLike):
         raise InputError("variants are several files, which need a path as output.")
-    output, is_folder = Path(output), isinstance(model, Path) and os.path.isdir(model)
+    output, is_shared = Path(output), isinstance(model, Path) and is_folder(model)
     each = {
         n: {**x, "form": x.get("form") or fastest_form(make_options(x))} for n, x in each.items()
     }
     saved = {name: None if choices is None else read_saved(choices.get(name)) for name in each}
     for name, given in each.items():
-        path = output if is_folder else VARIANTS[name].path_of(output)
+        path = output if is_shared else VARIANTS[name].path_of(output)
         settings = {**given, "data": data, "eval_data": eval_data}
         check_writes(path, model, checked_recipe(given).options, settings)
     first = job_for(model, data, eval_data, next(iter(each.values())))
-    recipes = {name: for_variants(recipe_for(first.source, given)) for name, given in each.items()}
+    recipes = {name: recipe_for(first.source, given, True) for name, given in each.items()}
     jobs = {
         n: dataclasses.replace(first, recipe=x, saved=saved[n], variant=n)
         for n, x in recipes.items()

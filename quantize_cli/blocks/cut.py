@@ -29,7 +29,11 @@ class Block:
 
 def is_large(model: ir.Model) -> bool:
     weights = (x for graph in model.graphs() for x in graph.initializers.values())
-    return sum(map(_bytes, weights)) > _WHOLE_UP_TO * BLOCK_BYTES
+    return fills_memory(sum(map(_bytes, weights)))
+
+
+def fills_memory(weight_bytes: int) -> bool:
+    return weight_bytes > _WHOLE_UP_TO * BLOCK_BYTES
 
 
 def cut_for_memory(model: ir.Model) -> list[Block]:
@@ -132,4 +136,9 @@ def _weight_bytes(node: ir.Node) -> int:
 
 
 def _bytes(value: ir.Value) -> int:
-    return 0 if value.const_value is None else value.const_value.nbytes
+    """As the CPU holds it, which widens floats of 16 bits."""
+    tensor = value.const_value
+    is_half = (
+        tensor is not None and tensor.dtype.is_floating_point() and tensor.dtype.bitwidth == 16
+    )
+    return 0 if tensor is None else tensor.nbytes << is_half

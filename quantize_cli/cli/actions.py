@@ -22,7 +22,9 @@ def show_model(models: Sequence[Path], settings: Mapping[str, Any], console: Con
     target = options.target if "target" in settings else None
     with console.working():
         machine = Machine.choose(options.provider)
-        inspection = inspect_model(load_model(models[0]), machine, target)
+        inspection = inspect_model(
+            load_model(models[0], revision=options.revision), machine, target
+        )
     console.show(inspection_json(inspection) if console.json else inspection_text(inspection))
     return inspection.exit_code
 
@@ -32,7 +34,7 @@ def compare_models(models: Sequence[Path], settings: Mapping[str, Any], console:
 
     from quantize_cli.api import compare
 
-    work = functools.partial(compare, models[0], models[1], **api_arguments(settings))
+    work = functools.partial(compare, *map(Path.as_posix, models), **api_arguments(settings))
     return publish(attempt(work, str(models[0]), console), console, reports)
 
 
@@ -48,7 +50,7 @@ def analyze_model(models: Sequence[Path], settings: Mapping[str, Any], console: 
     refuse_losses(written, models, settings, *_statistics(settings))
     overrides_file.check(output)
     with console.working():
-        analysis = analyze(model, **api_arguments(settings))
+        analysis = analyze(model.as_posix(), **api_arguments(settings))
     overrides_file.write(output, analysis.overrides)
     console.warn(analysis.warnings)
     if console.json:

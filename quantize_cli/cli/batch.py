@@ -12,7 +12,7 @@ from quantize_cli.cli.config import CHOICES, config_text
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.outcome import attempt, failure, publish
 from quantize_cli.errors import InputError
-from quantize_cli.recipe.files import DefaultName, Use, default_output, variants_output
+from quantize_cli.recipe.files import DefaultName, Use, default_output, is_folder, variants_output
 from quantize_cli.recipe.keywords import READERS
 from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.values import suggestion
@@ -48,7 +48,9 @@ def quantize_models(models: Sequence[Path], settings: Mapping[str, Any], console
     results: list[Result] = []
     for model, output in outputs.items():
         path = output if "output" in settings else DefaultName(output)
-        run = functools.partial(quantize, model, output=path, skip_existing=skips, **arguments)
+        run = functools.partial(
+            quantize, model.as_posix(), output=path, skip_existing=skips, **arguments
+        )
         results += attempt(run, str(model), console, named=len(outputs) > 1)
     code = _save_config(settings, results, console) if "save_config" in settings else 0
     return max(code, publish(results, console, reports))
@@ -106,7 +108,7 @@ def _plan(
 
 
 def _files_of(model: Path, output: Path, settings: Mapping[str, Any]) -> list[Path]:
-    if "variants" not in settings or os.path.isdir(model):
+    if "variants" not in settings or is_folder(model):
         return [output]
     return [VARIANTS[name].path_of(output) for name in set(settings["variants"])]
 
@@ -129,7 +131,7 @@ def _without_own_outputs(models: Sequence[Path], console: Console) -> Sequence[P
 def _output_of(model: Path, settings: Mapping[str, Any], options: Options) -> Path:
     if "output" in settings:
         written: str = settings["output"]
-        if written == "-" or (written.endswith(("/", os.sep)) and not os.path.isdir(model)):
+        if written == "-" or (written.endswith(("/", os.sep)) and not is_folder(model)):
             raise InputError(
                 f"--output {written}: expected a file. For a folder, use --output-dir."
             )

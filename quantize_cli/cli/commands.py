@@ -6,7 +6,7 @@ from quantize_cli.cli import actions, batch
 from quantize_cli.cli.flags import FLAGS, GROUPS, select
 from quantize_cli.cli.parser import Command
 
-_READING = ("Data", "Images", "Text", "Sound", "Task", "threads", "provider")
+_READING = ("Model", "Data", "Images", "Text", "Sound", "Task", "threads", "provider")
 _PRINTING = ("json", "config", "quiet", "verbose")
 
 _OVERRIDES_OUTPUT = dataclasses.replace(
@@ -27,7 +27,7 @@ SUBCOMMANDS = {
         actions.show_model,
         about="Show inputs, outputs, layers, what is quantized and which kernels run.",
         models=["MODEL"],
-        flags=[*select("json", "verbose"), _RULES, *select("provider")],
+        flags=[*select("Model", "json", "verbose"), _RULES, *select("provider")],
         examples=[
             "quantize inspect model.int8.onnx",
             "quantize inspect model.int8.onnx --target tensorrt --json",
@@ -71,7 +71,8 @@ ROOT = Command(
     examples=[
         "quantize model.onnx --method kl",
         "quantize whisper-tiny/ --data speech/ --min-agreement 97",
-        "quantize smollm2/ --data articles.txt --weights int4",
+        "quantize HuggingFaceTB/SmolLM2-360M-Instruct --weights int4",
+        "quantize smolvlm/ --data photos/",
         "quantize resnet.onnx --data photos/ --preprocess imagenet",
         "quantize encoder.onnx --data sentences.txt --tokenizer tokenizer.json",
         "quantize model.onnx --data samples.npy --min-sqnr 25 --report report.html",

@@ -48,6 +48,9 @@ def _one_of(name: str, help: str) -> Flag:
 
 
 GROUPS: dict[str, tuple[Flag, ...]] = {
+    "Model": (
+        Flag("revision", "REF", "For a Hugging Face name: the branch, tag or commit to fetch."),
+    ),
     "Output": (
         Flag(
             "output", "PATH", "Where to write. Default: <stem>.int8.onnx, or <folder>.int8.", "-o"

@@ -19,6 +19,7 @@ from click.shell_completion import CompletionItem
 from quantize_cli.cli.config import CHOICES, overlay, read_config
 from quantize_cli.cli.console import Console
 from quantize_cli.cli.flags import GROUP_OF, Flag
+from quantize_cli.recipe.files import model_path
 from quantize_cli.recipe.keywords import READERS, flag_name, read_value
 from quantize_cli.recipe.options import Options
 from quantize_cli.version import __version__
@@ -76,7 +77,7 @@ class Command(click.Command):
         names = [name for item in given for name in (item if isinstance(item, tuple) else [item])]
         if self.models[0].nargs == -1:
             names = [match for name in names for match in _expanded(name)]
-        return self.action([Path(name) for name in names], settings, console)
+        return self.action(list(map(model_path, names)), settings, console)
 
     def _settings(self, ctx: click.Context) -> dict[str, Any]:
         typed = {}

@@ -18,6 +18,7 @@ from quantize_cli.data.selection import (
     halve,
     hold_out,
     in_order,
+    own_selection,
     split_of,
     spread,
 )
@@ -71,7 +72,7 @@ def open_pools(data: DataSource | None, eval_data: DataSource | None, context: C
     same = data is eval_data  # An iterator cannot be read a second time.
     pool = _open(data, judging if same or eval_data is None else context, "data")
     if pool is None and not (options.compares and eval_data is not None):
-        pool = open_default(context)
+        pool = open_default(context) or _own_pool(context)
     evaluation = pool if same and data is not None else _open(eval_data, judging, "eval_data")
     if pool is None and evaluation is None and (options.calibrates or scored):
         raise _no_data(context)
@@ -90,7 +91,8 @@ def divided(pools: Pools, choose_scoring: ChooseScoring, *, has_task: bool) -> S
     if pools.evaluation is not None:
         scoring = choose_scoring(pools.evaluation, context, evaluates=True)
         pool = None if options.compares else pool
-        return _evaluated(_Division(pool, pools.evaluation, context, scoring, counts_events))
+        own = _mixed_in(pool, context)
+        return _evaluated(_Division(pool, pools.evaluation, context, scoring, counts_events, own))
     if options.needs_score:
         raise _no_metric()
     if pool is None:
@@ -98,14 +100,35 @@ def divided(pools: Pools, choose_scoring: ChooseScoring, *, has_task: bool) -> S
         chosen = Selection(
             [], in_order(*grouped(spread(pool.samples, context, _TIMING_SAMPLES))), True
         )
+    elif pool.samples[0].genre:
+        chosen = own_selection(pool.samples, context)
     else:
         chosen = hold_out(pool.samples, context, has_task)
     scoring = None if pool.synthetic else choose_scoring(pool, context, evaluates=False)
     # Only a score that needs no labels, such as perplexity.
     scoring = None if scoring is None or scoring.labelled else scoring
-    return _Division(pool, pool, context, scoring, counts_events).samples(
-        chosen, (), options.samples
+    division = _Division(pool, pool, context, scoring, counts_events, _mixed_in(pool, context))
+    return division.samples(chosen, (), options.samples)
+
+
+def _own_pool(context: Context) -> Pool | None:
+    samples = context.writer(context.options.samples, True) if context.writer else ()
+    return Pool("the model's own writing", samples) if samples else None
+
+
+def _mixed_in(pool: Pool | None, context: Context) -> Selection:
+    """The model's own samples, so that it is not fitted to the user's one kind of text."""
+    is_users = pool and not pool.synthetic and pool.samples[0].genre is None
+    wanted = int(context.options.samples * context.options.own_share)
+    samples = context.writer(wanted, False) if is_users and wanted and context.writer else ()
+    if not samples:
+        return Selection([], [], held_out=True)
+    own = own_selection(samples, context)
+    context.notes.append(
+        f"{len(own.calibration)} of the calibration samples are the model's own writing, so that "
+        "it is not fitted to one kind of text."
     )
+    return own
 
 
 def _open(source: DataSource | None, context: Context, label: str) -> Pool | None:
@@ -129,13 +152,17 @@ class _Division:
     context: Context
     scoring: Scoring | None
     counts_events: bool
+    own: Selection
 
     def samples(self, chosen: Selection, search: Sequence[Pick], taken: int) -> Samples:
         """`taken` of the evaluation pool have been looked at."""
         context, scoring, calibration = self.context, self.scoring, chosen.calibration
         metrics = [scoring.metric_for(x) if scoring and x else None for x in (chosen.check, search)]
         unread = max(len(self.evaluation.samples) - taken, 0) * chosen.held_out
-        fit, choose = fit_and_choose(calibration, self.counts_events)
+        # Each token of a text is an event.
+        fit, choose = fit_and_choose(calibration, self.counts_events and not context.continues_text)
+        calibration = [*calibration, *self.own.calibration]
+        fit += range(len(chosen.calibration), len(calibration))
         return Samples(
             feeds_of([pick.sample for pick in calibration]),
             fit=fit,
@@ -148,6 +175,7 @@ class _Division:
             metric=metrics[0],
             search=split_of(search),
             search_metric=metrics[1],
+            own_check=split_of(self.own.check),
             synthetic=self.evaluation.synthetic,
             notes=_briefly(
                 [*context.notes, *(() if self.evaluation.synthetic else _on_copies(chosen))]

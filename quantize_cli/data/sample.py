@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from quantize_cli.data.preprocess.geometry import Landing
+from quantize_cli.drivers.many_calls import Loop
 from quantize_cli.drivers.state import State
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed, TensorSpec, hash_feed
@@ -18,8 +19,6 @@ from quantize_cli.recipe.resolve import DataOptions
 from quantize_cli.support.files import read_config
 from quantize_cli.support.lazy import Lazy
 from quantize_cli.verdict.loudness import Loudness
-
-Loop: TypeAlias = Literal["causal", "encoder-decoder", "user"]
 
 
 class UnfedInputs(InputError):
@@ -77,6 +76,8 @@ class Sample:
 
     texts: tuple[str, ...] = ()
     """Those that were tokenized for it."""
+    genre: str | None = None
+    """For a text that the model wrote itself: its kind."""
 
     def cell(self, names: Sequence[str]) -> str | None:
         """In the first of these columns that its row has."""
@@ -123,6 +124,12 @@ class Context:
     """The files of the texts that its towers got last, which serve pictures that come with none."""
     loop: Loop | None = None
     """The kind of job, if it has many calls. `inputs` are then those of its first."""
+    writer: Callable[[int, bool], Sequence[Sample]] | None = None
+    """Has the model write so many samples, by genre. Unless they are needed, it may write none."""
+
+    @property
+    def continues_text(self) -> bool:
+        return self.loop is not None and self.loop.continues_text
 
     def tokenizer_file(self) -> Path | None:
         path = self.options.tokenizer or self.beside_model("tokenizer.json")
@@ -197,6 +204,8 @@ class Samples:
     """With `--max-drop`: the evaluation samples that the search may use. Never in `check`."""
     search_metric: Metric | None = None
     """Scores outputs on `search`."""
+    own_check: Split = field(default_factory=Split)
+    """Beside a user's samples: the model's own, which show a weak genre and judge no gate."""
     synthetic: bool = False
     """Made-up values: enough to run and time a model, but not to judge its accuracy."""
     notes: tuple[str, ...] = ()

@@ -22,6 +22,7 @@ HOLD_OUT_ONE_IN = 8  # More steady the verdict, and leave fewer to calibrate.
 HOLD_OUT_AT_MOST = 32  # More narrow an SQNR little, and each costs two runs.
 _HALVE_FROM = 4  # For a gate, which needs evidence, and for sequences, which have many steps.
 _ENOUGH_TO_CALIBRATE = 32  # A task or a gate takes up to half of the others.
+_OWN_CHECK_ONE_IN = 4
 _CACHE_BYTES = 1 << 30
 _LIST = 8  # Documents of one query. More give more pairs, from fewer queries.
 _LEAST_TO_CHOOSE, _MOST_TO_CHOOSE = 4, 64
@@ -65,6 +66,18 @@ def hold_out(samples: Sequence[Sample], context: Context, counts_events: bool = 
     return Selection(in_order(calibration), in_order(check), held_out=True)
 
 
+def own_selection(samples: Sequence[Sample], context: Context) -> Selection:
+    """Of texts that the model wrote, genre by genre. Each genre has its share on both sides."""
+    picks = [
+        replace(_pick(samples, 0, n), group=f"own {n}", original=n) for n in range(len(samples))
+    ]
+    if len(picks) < _HALVE_FROM:
+        return _nothing_held_out(picks, f"there are under {_HALVE_FROM} samples", context)
+    count = len(picks) // (2 if context.options.is_gated else _OWN_CHECK_ONE_IN)
+    check, calibration = _parted(picks, evenly(_groups(picks), count))
+    return Selection(calibration, check, held_out=True)
+
+
 def apart_from(samples: Sequence[Sample], check: Sequence[Pick], context: Context) -> Selection:
     """Calibration samples that are not among the evaluation samples `check`, or like them."""
     wanted, known = min(context.options.samples, len(samples)), {x.identity for x in check}
@@ -105,7 +118,14 @@ def fit_and_choose(calibration: Sequence[Pick], counts_events: bool) -> tuple[li
     distinct = {pick.original: place for place, pick in enumerate(calibration)}.values()
     fit = sorted(place for place in distinct if calibration[place].group not in chosen)
     mixed = [calibration[place] for place in np.random.default_rng(0).permutation([*distinct])]
-    return fit, split_of(sorted(mixed, key=lambda pick: pick.group not in chosen), len(fit))
+    mixed.sort(key=lambda pick: pick.group not in chosen)
+    genres = [pick.sample.genre for pick in mixed]
+    # The genres take turns, since a search may read only the first few.
+    turns = {
+        x.index: genres[:n].count(x.sample.genre) for n, x in enumerate(mixed) if x.sample.genre
+    }
+    mixed.sort(key=lambda pick: (pick.group not in chosen, turns.get(pick.index, 0)))
+    return fit, split_of(mixed, len(fit))
 
 
 def halve(picks: Sequence[Pick], seed: int) -> tuple[list[Pick], list[Pick]]:

@@ -17,6 +17,7 @@ from quantize_cli.data.shaping.batches import fill_batches, side_by_side
 from quantize_cli.data.shaping.conform import show_inputs
 from quantize_cli.data.shaping.towers import paired, tower_inputs
 from quantize_cli.data.unread import TEXT_SUFFIXES, folder_files, named_file
+from quantize_cli.drivers.user_function import USERS_LOOP
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import TensorSpec
 from quantize_cli.recipe.files import stem_of
@@ -85,7 +86,7 @@ def open_default(context: Context) -> Pool | None:
     places = [(root / stem_of(model), True) for root in roots] if model else []
     for folder, nested in places + [(root, False) for root in roots]:
         files = list_files(folder, nested=nested) if os.path.isdir(folder) else []
-        if files if context.loop == "user" else _by_reader(files, context):
+        if files if context.loop is USERS_LOOP else _by_reader(files, context):
             found = _of_towers([folder], context) or (_read_folder(folder, files, context), ())
             return Pool(str(folder), _as_fed(found[0], context), (folder,), captions=found[1])
     return None
@@ -197,7 +198,7 @@ def _read_path(given: str, context: Context) -> Sequence[Sample]:
     if path.is_dir():
         return _read_folder(path, list_files(path), context)
     context.files.add(path)
-    if context.loop == "user" and path.is_file():
+    if context.loop is USERS_LOOP and path.is_file():
         return named_file(path, context)
     reader = reader_for(path.suffix, context, is_named=True)
     if reader is None or not path.is_file():
@@ -224,7 +225,7 @@ def _is_companion(path: Path, reader: Reader | None, context: Context) -> bool:
 
 
 def _read_folder(folder: Path, files: Sequence[Path], context: Context) -> Sequence[Sample]:
-    if context.loop == "user":
+    if context.loop is USERS_LOOP:
         return folder_files(folder, files, context)
     found = _by_reader(files, context)
     if not found:
@@ -241,5 +242,6 @@ def _read_folder(folder: Path, files: Sequence[Path], context: Context) -> Seque
 
 
 def _what_is_read() -> str:
-    kinds = "; ".join(f"{r.kind} ({', '.join(r.suffixes[:4])})" for r in all_readers())
+    each = (f"{r.kind} ({', '.join(r.suffixes[:4])})" for r in all_readers())
+    kinds = "; ".join(dict.fromkeys(each))
     return f"Give files of one of these kinds, or FILE.py:function: {kinds}."

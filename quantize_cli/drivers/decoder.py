@@ -1,7 +1,7 @@
 """One sequence through a decoder: what each call is fed, and the cache between the calls."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -13,9 +13,10 @@ from quantize_cli.graph.edit import attribute, name_of
 from quantize_cli.numerics.tensors import Array, Feed, TensorSpec
 
 _PAST = re.compile(r"^past(_key_values)?")
-_FROM_ENCODER = ("encoder_hidden_states", "encoder_attention_mask")
-_PER_STEP = ("input_ids", "attention_mask", "decoder_attention_mask", "position_ids")
-_KNOWN = (*_PER_STEP, *_FROM_ENCODER, "cache_position", "use_cache_branch", "num_logits_to_keep")
+_KNOWN = (
+    *("attention_mask", "decoder_attention_mask", "position_ids"),
+    *("cache_position", "use_cache_branch", "num_logits_to_keep"),
+)
 
 
 def is_cache(name: str) -> bool:
@@ -23,7 +24,7 @@ def is_cache(name: str) -> bool:
 
 
 def unknown_inputs(inputs: Collection[str], outputs: Collection[str]) -> list[str]:
-    """Those that the loop cannot fill, given the outputs of all the decoders."""
+    """Those that are neither a cache nor about positions, given the outputs of all the decoders."""
     return [x for x in inputs if not (present_of(x) in outputs if is_cache(x) else x in _KNOWN)]
 
 
@@ -57,6 +58,34 @@ def present_of(past: str) -> str:
     return _PAST.sub("present", past)
 
 
+def decoder_feed(
+    specs: Sequence[TensorSpec], given: Feed, sizes: CacheSizes, ids: Array, seen: int = 0
+) -> Feed:
+    """For rows of `ids` that follow so many others. A cache that is not `given` is empty."""
+    rows, places = len(ids), np.arange(seen, seen + ids.shape[1])
+    known = {
+        "input_ids": ids,
+        "attention_mask": np.ones((rows, seen + len(places))),
+        "decoder_attention_mask": np.ones((rows, seen + len(places))),
+        "position_ids": np.tile(places, (rows, 1)),
+        "cache_position": places,
+        "use_cache_branch": np.array([seen > 0]),
+        "num_logits_to_keep": np.array(len(places)),
+    } | given
+
+    def zeros(spec: TensorSpec) -> Array:
+        dims = sizes.applied(spec).shape or ()
+        free = [rows, *[seen] * len(dims)]
+        return np.zeros(
+            [x if isinstance(x, int) else y for x, y in zip(dims, free, strict=False)], spec.dtype
+        )
+
+    return {
+        x.name: known[x.name].astype(x.dtype, copy=False) if x.name in known else zeros(x)
+        for x in specs
+    }
+
+
 @dataclass(frozen=True)
 class Decoding:
     """A state that is never changed, so that two continuations can start from one."""
@@ -64,45 +93,33 @@ class Decoding:
     first: Callee
     cached: Callee
     """The same file as `first`, unless the export has one for the steps after the prompt."""
-    encoded: Feed
     sizes: CacheSizes
-    tokens: tuple[int, ...] = ()
+    beside: Callable[[Array], Feed] = lambda _: {}
+    """What else a call with these ids is fed, such as the encoder's states."""
+    ids: Array = field(default_factory=lambda: np.zeros((1, 0), np.int64))
     cache: Feed = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return int(self.ids.shape[1])
 
     def after(self, tokens: Sequence[int]) -> tuple[Self, Array]:
         """The next state, and the logits as [tokens, vocabulary]: of the last, at least."""
-        callee = self.cached if self.tokens else self.first
-        every = (*self.tokens, *tokens)
-        start = len(self.tokens) if self.cache else 0  # With no cache, each call starts over.
-        places = np.arange(start, len(every))
-        known = self.encoded | {
-            "input_ids": np.array([every[start:]]),
-            "attention_mask": np.ones((1, len(every))),
-            "decoder_attention_mask": np.ones((1, len(every))),
-            "position_ids": places[None],
-            "cache_position": places,
-            "use_cache_branch": np.array([bool(self.tokens)]),
-            "num_logits_to_keep": np.array(len(places)),
-        }
-        feed = {
-            spec.name: self._past(spec)
-            if is_cache(spec.name)
-            else known[spec.name].astype(spec.dtype, copy=False)
-            for spec in callee.session.inputs
-        }
-        wanted = {present_of(x.name) for x in self.cached.session.inputs if is_cache(x.name)}
+        state, logits = self.after_rows(np.array([tokens]))
+        return state, logits[0]
+
+    def after_rows(self, ids: Array) -> tuple[Self, Array]:
+        """The same for a batch."""
+        callee = self.cached if self.length else self.first
+        every = np.hstack([self.ids, ids]) if self.length else ids
+        seen = self.length if self.cache else 0  # With no cache, each call starts over.
+        given = self.beside(every[:, seen:]) | self.cache
+        feed = decoder_feed(callee.session.inputs, given, self.sizes, every[:, seen:], seen)
+        pasts = {present_of(x.name): x.name for x in self.cached.session.inputs if is_cache(x.name)}
         # Cross-attention's cache is made once. A merged decoder gives stand-ins for it afterwards.
-        names = [
-            x for x in callee.outputs if x in wanted and not (self.tokens and ".encoder." in x)
-        ]
+        names = [x for x in callee.outputs if x in pasts and not (seen and ".encoder." in x)]
         found = callee.run(feed, ["logits", *names])
         logits = found.pop("logits")
-        rows = logits.reshape(-1, logits.shape[-1])[-len(tokens) :]
-        return replace(self, tokens=every, cache=self.cache | found), rows
-
-    def _past(self, spec: TensorSpec) -> Array:
-        if self.tokens:
-            return self.cache[present_of(spec.name)]
-        dims = self.sizes.applied(spec).shape or ()
-        shape = [dim if isinstance(dim, int) else int(axis == 0) for axis, dim in enumerate(dims)]
-        return np.zeros(shape, spec.dtype)
+        rows = logits.reshape(len(ids), -1, logits.shape[-1])[:, -ids.shape[1] :]
+        cache = self.cache | {pasts[name]: values for name, values in found.items()}
+        return replace(self, ids=every, cache=cache), rows

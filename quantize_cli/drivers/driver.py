@@ -9,6 +9,7 @@ from typing import ClassVar, Self, TypeAlias
 
 import onnx_ir as ir
 
+from quantize_cli.blocks.run import by_blocks
 from quantize_cli.drivers.answers import as_arrays
 from quantize_cli.drivers.tapping import Pass
 from quantize_cli.errors import InputError
@@ -64,9 +65,14 @@ class Driver(ABC):
     def recorded(self, model: ir.Model, samples: Sequence[Feed]) -> Sequence[Feed]:
         """A few typical calls, under the names that the inputs have in `model`."""
 
+    def open_alone(self, part: ir.Model | Path) -> Session:
+        """On all the cores."""
+        return Session(part, self.machine)
+
     def open(self, part: ir.Model | Path, optimize: Optimize) -> Callable[[Feed], Feed]:
         """A function that makes one call to one of `parts`."""
-        return Session(part, self.machine, optimize).run
+        opened = partial(Session, machine=self.machine, optimize=optimize)
+        return opened(part).run if isinstance(part, Path) else by_blocks(part, opened)
 
     def length(self, sample: Feed) -> int:
         """How many of the tapping pass's feeds the sample makes."""
@@ -91,7 +97,7 @@ class Driver(ABC):
 
     def timed(self, model: ir.Model | Path, sample: Feed) -> Callable[[], Mapping[str, float]]:
         """The job to time. It returns the seconds of its phases, if it has any."""
-        answer = self.answerer(model, partial(Session, machine=self.machine))
+        answer = self.answerer(model, self.open_alone)
 
         def job() -> Mapping[str, float]:
             answer(sample)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -26,6 +26,20 @@ from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
 
 _FIRST_CALLS = 5
+
+
+class Loop(NamedTuple):
+    """What the other packages need to know of a kind of job."""
+
+    what: str
+    task: str | None = None
+    """The one that judges it unasked."""
+    continues_text: bool = False
+    """Whether a sample is running text, each of whose tokens is predicted."""
+    samples: int = 128
+    """The default of `--samples`."""
+    trial_samples: tuple[int, int] = (24, 4)
+    """The fewest for a search's verdict, and for its ranking."""
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.drivers.answers import as_arrays, kept
-from quantize_cli.drivers.many_calls import Callee, Callees, ManyCalls
+from quantize_cli.drivers.many_calls import Callee, Callees, Loop, ManyCalls
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed
 
+USERS_LOOP = Loop("a function of the user's")
 SAMPLE = "sample"
 """The one entry of a sample's feed: a file's path, or a line of text."""
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from quantize_cli.drivers.decoder import is_cache
 from quantize_cli.graph.accelerators import soften_masks
 from quantize_cli.graph.edit import Builder, is_op, name_of, remove_unused
 from quantize_cli.graph.passes.interface import hand_over_output
@@ -16,13 +17,22 @@ _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
 def compute_in_float16(
-    model: ir.Model, layers: Collection[str], kept: Collection[str], unsafe: Collection[str]
+    model: ir.Model,
+    layers: Collection[str],
+    kept: Collection[str],
+    unsafe: Collection[str],
+    halves_cache: bool = False,
 ) -> list[str]:
     """`kept` are nodes, and `unsafe` tensors, that stay float32. Returns the nodes so held back."""
     soften_masks(model, MASK)
     types = tensor_types(model)
-    half, wide = half_nodes(model, types, layers, kept, unsafe)
+    pasts, presents = _cache_of(model, unsafe) if halves_cache else ([], [])
+    readers = {name_of(node) for past in pasts for node in past.consumers()}
+    half, wide = half_nodes(model, types, {*layers, *readers}, kept, unsafe)
+    if not all(present.producer() in half for present in presents):
+        pasts, presents = [], []
     halves = {x for node in half for x in node.outputs if types.get(x) == _FLOAT}
+    halves.update(pasts)
     build, converted = Builder(model), dict[tuple[ir.Value, object], ir.Value]()
 
     def in_other_type(value: ir.Value, reader: ir.Node) -> ir.Value:
@@ -43,14 +53,26 @@ def compute_in_float16(
 
     for node in list(model.graph.all_nodes()):
         wanted = {index for index, _ in data_floats(node, types)} if node in half else set()
-        for index, value in enumerate(node.inputs):
+        for index, value in enumerate(
+            () if is_op(node, "Shape") and node.inputs[0] in pasts else node.inputs
+        ):
             if value is not None and (index in wanted) != (value in halves):
                 node.replace_input_with(index, in_other_type(value, node))
     for graph in model.graphs():
-        for value in dict.fromkeys(x for x in graph.outputs if x in halves):
+        for value in dict.fromkeys(x for x in graph.outputs if x in halves and x not in presents):
             widened = build.at_end(graph).op("Cast", value, to=_FLOAT.value)
             hand_over_output(build, graph, value, widened)
     for value in halves:
         value.type = ir.TensorType(_HALF)
     remove_unused(model)
     return list(map(name_of, wide))
+
+
+def _cache_of(model: ir.Model, unsafe: Collection[str]) -> tuple[list[ir.Value], list[ir.Value]]:
+    """Its inputs and its outputs, if all can be float16. A loader gives them all one type."""
+    pasts = [x for x in model.graph.inputs if is_cache(name_of(x).rpartition("/")[2])]
+    presents = [
+        x for x in model.graph.outputs if name_of(x).rpartition("/")[2].startswith("present")
+    ]
+    fits = all(x.dtype == _FLOAT and x.name not in unsafe for x in (*pasts, *presents))
+    return (pasts, presents) if fits and pasts and presents else ([], [])

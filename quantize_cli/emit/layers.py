@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from quantize_cli.emit.ort_cpu.experts import write_experts
 from quantize_cli.emit.ort_cpu.integer_lstm import write_integer_lstm
 from quantize_cli.emit.ort_cpu.matmul_integer import write_matmul_integer
 from quantize_cli.emit.ort_cpu.matmul_nbits import rows_of_blocks, stored_codes, write_matmul_nbits
@@ -27,7 +28,7 @@ def write_layers(
         if layer.kind == "table":
             if choice.spec.stores_only:
                 _add_second_part(writer, node, None if numbers.tie else numbers.second_part)
-                _write_table(writer, node, numbers, rounded)
+                _write_table(writer, node, layer, numbers, rounded)
             continue
         _write_bias(writer, layer, numbers)
         if (choice.spec.suits == "dense" or choice.fuse_bias) and is_op(node, "Gemm"):
@@ -111,6 +112,7 @@ WRITERS: Mapping[str, Callable[[Writer, ir.Node, Layer, RoundedLayer], None]] = 
     "per-token": _write_per_token,
     "matmul-integer": write_matmul_integer,
     "lstm": write_integer_lstm,
+    "experts": write_experts,
 }
 
 
@@ -151,7 +153,11 @@ def _add_second_part(writer: Writer, node: ir.Node, part: SecondPart | None) -> 
 
 
 def _write_table(
-    writer: Writer, node: ir.Node, numbers: RoundedLayer, rounded: Mapping[str, RoundedLayer]
+    writer: Writer,
+    node: ir.Node,
+    layer: Layer,
+    numbers: RoundedLayer,
+    rounded: Mapping[str, RoundedLayer],
 ) -> None:
     """Gather the integers and then scale them, so that no run touches the whole table."""
     tie = numbers.tie
@@ -173,7 +179,7 @@ def _write_table(
         if is_half:
             rows = writer.to_float(codes)
         elif scales is None:
-            rows = rows_of_blocks(writer, codes, ids, weight)
+            rows = rows_of_blocks(writer, codes, ids, weight, layer.weight.shape[1:])
         else:
             rows = writer.op("Mul", writer.to_float(codes), scales)
         return rows if factors is None else writer.op("Mul", rows, factors)

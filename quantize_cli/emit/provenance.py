@@ -29,7 +29,7 @@ CHOICES_KEY = "quantize.choices_sha256"
 
 # Any other option is recorded, so a new one is safe by default. The gates are absent from
 # this list because they steer the search.
-_WITHOUT_EFFECT = frozenset({"batch_size", "threads", "stats", "strict"})
+_WITHOUT_EFFECT = frozenset({"batch_size", "threads", "stats", "strict", "revision"})
 
 
 def is_own_output(path: Path) -> bool:

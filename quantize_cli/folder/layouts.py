@@ -1,25 +1,20 @@
-"""Which of a folder's ONNX files its loader runs. Adding a layout adds a row."""
+"""Which of a folder's ONNX files its loader runs."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from quantize_cli.drivers.loops import all_loops
+from quantize_cli.drivers.loops.vision_language import EMBEDDING, VISION
 from quantize_cli.errors import InputError
 from quantize_cli.support.files import list_files, read_config
 
 GENAI_CONFIG = "genai_config.json"
 
-_FILE_SETS = (
-    # The first whose files are all there wins. Loaders too prefer a merged decoder.
-    ("encoder_model", "decoder_model_merged"),
-    ("encoder_model", "decoder_model", "decoder_with_past_model"),
-    ("encoder_model", "decoder_model"),
-    ("model",),
-    ("decoder_model_merged",),
-    ("decoder_model", "decoder_with_past_model"),
-    ("decoder_model",),
-)
+_FILE_SETS = [stems for loop in all_loops() for stems in loop.file_sets]
+"""The first whose files are all there wins."""
+_GENAI_STEMS = {"vision": VISION, "embedding": EMBEDDING}
 TOWER_FILES = ("vision_model", "text_model")
 """Beside a file of the whole model, these are other models, and no other form of it."""
 _PLACES = ("", "onnx")
@@ -93,12 +88,14 @@ def _genai_files(folder: Path, found: Sequence[Path]) -> dict[str, Path]:
     model = read_config(folder / GENAI_CONFIG).get("model")
     sections = model.items() if isinstance(model, Mapping) else ()
     named = {k: v["filename"] for k, v in sections if isinstance(v, Mapping) and v.get("filename")}
-    if list(named) != ["decoder"]:
-        cause = f"its {GENAI_CONFIG} names {' and '.join(named) or 'no model'}, not a lone decoder"
+    if named.keys() not in ({"decoder"}, {"decoder", *_GENAI_STEMS}):
+        parts = " and ".join(named) or "no model"
+        cause = f"its {GENAI_CONFIG} names {parts}, not a lone decoder or one that reads pictures"
         raise no_known_loop(folder, found, cause)
-    file = Path(str(named["decoder"]))
-    if file not in found:
+    files = {section: Path(str(name)) for section, name in named.items()}
+    if missing := [file for file in files.values() if file not in found]:
         raise InputError(
-            f"{folder}: its {GENAI_CONFIG} names {file}, which is not in it. Copy or download it."
+            f"{folder}: its {GENAI_CONFIG} names {missing[0]}, which is not in it. "
+            "Copy or download it."
         )
-    return {file.stem: file}
+    return {_GENAI_STEMS.get(section, file.stem): file for section, file in files.items()}

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import onnx
 
 from quantize_cli.drivers.decoder import is_cache
 from quantize_cli.folder.layouts import GENAI_CONFIG
 from quantize_cli.folder.source import FolderSource
-from quantize_cli.graph.edit import input_specs
 from quantize_cli.graph.load import external_files
 from quantize_cli.recipe.variants import VARIANTS, place_of
 from quantize_cli.support.files import read_config, reading
@@ -30,6 +29,10 @@ def describe(draft: Path, source: FolderSource, models: Mapping[Path, Path], for
     placed = [x for x in models if x == place_of(x, None)] if for_web else models
     names = {x.name: x for x in placed}
     dtypes = [n for n, end in _SUFFIXES.items() if all(f"{x}{end}.onnx" in names for x in stems)]
+
+    def placed_as(dtype: str) -> list[Path]:
+        return [models[names[f"{stem}{_SUFFIXES[dtype]}.onnx"]] for stem in stems]
+
     old = {x: read_config(draft / x) for x in REWRITTEN if (draft / x).is_file()}
     new = {path.name: copy.deepcopy(config) for path, config in old.items()}
     # In a browser, the loader asks for the variant q8 unless it is told otherwise.
@@ -39,13 +42,18 @@ def describe(draft: Path, source: FolderSource, models: Mapping[Path, Path], for
     if _CONFIG in new and dtypes and (for_web or had_q8 or _SECTION in new[_CONFIG]):
         section = new[_CONFIG].get(_SECTION)
         section = _about_these(section if isinstance(section, dict) else {}, dtypes)
-        new[_CONFIG][_SECTION] = {"dtype": dtypes[0]} | section | _facts(source, models)
+        new[_CONFIG][_SECTION] = (
+            {"dtype": dtypes[0]} | section | _facts(models, {x: placed_as(x) for x in dtypes})
+        )
     if for_web and _TOKENIZER_CONFIG in new and (template := _template(draft)):
         new[_TOKENIZER_CONFIG]["chat_template"] = template
-    if GENAI_CONFIG in new and dtypes and len(stems) == 1:
-        decoder = new[GENAI_CONFIG].get("model", {}).get("decoder", {})
-        if Path(decoder.get("filename", "")) not in models:
-            decoder["filename"] = names[f"{stems[0]}{_SUFFIXES[dtypes[0]]}.onnx"].as_posix()
+    if GENAI_CONFIG in new and dtypes:
+        for part in new[GENAI_CONFIG].get("model", {}).values():
+            file = Path(part.get("filename", "")) if isinstance(part, dict) else Path()
+            if file.stem in stems and file not in models:
+                part["filename"] = names[f"{file.stem}{_SUFFIXES[dtypes[0]]}.onnx"].as_posix()
+        if for_web:  # Only fused attention can write into the cache that it reads.
+            new[GENAI_CONFIG].setdefault("search", {})["past_present_share_buffer"] = False
     for path, config in old.items():
         if new[path.name] != config:
             (draft / path).write_text(json.dumps(new[path.name], indent=2) + "\n", "ascii")
@@ -62,7 +70,7 @@ def _about_these(section: Mapping[str, Any], dtypes: list[str]) -> dict[str, Any
     return kept
 
 
-def _facts(source: FolderSource, models: Mapping[Path, Path]) -> dict[str, Any]:
+def _facts(models: Mapping[Path, Path], by_dtype: Mapping[str, list[Path]]) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     counts = {
         model.name: len(
@@ -72,10 +80,15 @@ def _facts(source: FolderSource, models: Mapping[Path, Path]) -> dict[str, Any]:
     }
     if any(counts.values()):
         facts["use_external_data_format"] = {name: n for name, n in counts.items() if n}
-    caches = (x for x in input_specs(source.model) if is_cache(x.name.rpartition("/")[2]))
-    if any(spec.dtype == np.float16 for spec in caches):  # Every format keeps the source's inputs.
-        facts["kv_cache_dtype"] = "float16"
+    if halved := [dtype for dtype, files in by_dtype.items() if any(map(_has_half_cache, files))]:
+        facts["kv_cache_dtype"] = dict.fromkeys(halved, "float16")
     return facts
+
+
+def _has_half_cache(file: Path) -> bool:
+    inputs = onnx.load_model(file, format="protobuf", load_external_data=False).graph.input
+    types = (x.type.tensor_type.elem_type for x in inputs if is_cache(x.name))
+    return onnx.TensorProto.FLOAT16 in types
 
 
 def _template(draft: Path) -> Any:

@@ -17,6 +17,8 @@ from quantize_cli.graph import protos
 from quantize_cli.graph.external import ExternalData
 from quantize_cli.graph.maps import refuse_map_inputs, set_map_types_aside
 from quantize_cli.graph.optional_inputs import meant_to_be_fed, set_defaults_aside
+from quantize_cli.graph.passes.constants import lift_constants
+from quantize_cli.graph.passes.float32 import compute_in_float32
 from quantize_cli.graph.piecewise import merge_fields
 from quantize_cli.graph.unpack import unpack
 from quantize_cli.graph.wiring import check_wiring
@@ -39,7 +41,7 @@ _OTHER_FORMATS = (
     (0, b"<", "a web page or XML", "Download the raw .onnx file, not the page about it."),
     (4, b"TFL3", "a TensorFlow Lite model", _EXPORT),
     (4, b"ORTM", "in onnxruntime's own format", "Pass the .onnx file that it was made from."),
-    (8, b'{"', "a safetensors file", _EXPORT),
+    (8, b'{"', "a safetensors file", "Pass the folder that holds it and its config.json."),
 )
 
 
@@ -143,6 +145,13 @@ def _to_ir(proto: onnx.ModelProto, external: ExternalData) -> ir.Model:
     _import_each_domain_once(proto)
     model = unpack(proto, external)
     set_defaults_aside(model)
+    if any(
+        x.dtype == ir.DataType.BFLOAT16
+        for x in (*model.graph.inputs, *model.graph.initializers.values())
+    ):
+        # The CPU has no kernels for it, and numpy no type in which to feed it.
+        lift_constants(model)
+        compute_in_float32(model, keeps_interface=False)
     if not in_order:
         model.graph.sort()
     if any(graph.initializers for graph in model.graphs()):

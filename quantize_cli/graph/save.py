@@ -111,14 +111,14 @@ def _lean_proto(model: ir.Model) -> onnx.ModelProto:
 def _write(model: ir.Model, path: Path, wanted: DataFiles) -> list[Path]:
     proto = _lean_proto(model)
     files = {
-        str(held.location): Path(held.path)
+        str(held.location): held.on_disk()
         for graph in model.graphs()
         for value in graph.initializers.values()
         if isinstance(held := value.const_value, store.StoredTensor)
     }
 
     def file_of(tensor: onnx.TensorProto) -> Path:
-        return files[protos.external_entries(tensor)["location"]]
+        return Path(files[protos.external_entries(tensor)["location"]].path)
 
     stored = [(t, file_of(t)) for t in protos.tensors(proto) if protos.is_external(t)]
     size = proto.ByteSize() + sum(file.stat().st_size for _, file in stored)
@@ -185,7 +185,7 @@ def _check(model: ir.Model, path: Path) -> None:
     # The checker stops at its first complaint, which may be about a habit of the source.
     proto = _lean_proto(model)
     _excuse_inherited_faults(proto)
-    copy = store.as_file(proto)
+    copy = store.ModelFile(proto)
     if (complaint := _complaint(copy.path)) is not None:
         raise ToolError(
             f"The result fails onnx's checker, so it was not written: {complaint} "

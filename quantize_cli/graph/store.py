@@ -6,8 +6,9 @@ A model is then a small graph: cheap to copy, serialize and hand to the runtime,
 from __future__ import annotations
 
 import hashlib
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -15,11 +16,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from quantize_cli.graph import protos
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.support.scratch import ScratchFile
 
 INLINE_BYTES = 16 * 1024  # Smaller tensors cost less in memory than as a file each.
 
+_DERIVED_BYTES = 3 << 30  # Of derived tensors, the latest so many stay on disk for the next reader.
+
+_written: weakref.WeakKeyDictionary[DerivedTensor, StoredTensor] = weakref.WeakKeyDictionary()
 _live: weakref.WeakValueDictionary[str, StoredTensor] = weakref.WeakValueDictionary()
 
 
@@ -49,6 +54,50 @@ class StoredTensor(ir.ExternalTensor):
     def tobytes(self) -> bytes:
         return Path(self.path).read_bytes()
 
+    def on_disk(self) -> StoredTensor:
+        """One whose file exists for as long as it is held."""
+        return self
+
+
+class DerivedTensor(StoredTensor):
+    """Float32 values that are computed whenever they are read, so that a model has no copy."""
+
+    def __init__(self, shape: Sequence[int], compute: Callable[[], Array]) -> None:
+        self._compute, path = compute, ScratchFile(".bin").path
+        size, form = 4 * math.prod(shape), ir.Shape(shape)
+        ir.ExternalTensor.__init__(
+            self, path.name, 0, size, ir.DataType.FLOAT, shape=form, name="", base_dir=path.parent
+        )
+        _live[path.name] = self
+
+    def numpy(self) -> Array:
+        written = _written.get(self)
+        return np.asarray(self._compute(), np.float32) if written is None else written.numpy()
+
+    def tobytes(self) -> bytes:
+        return self.numpy().tobytes()
+
+    def on_disk(self) -> StoredTensor:
+        written = _written.pop(self, None) or StoredTensor(
+            self.dtype, self.shape, lambda file: np.ascontiguousarray(self.numpy()).tofile(file)
+        )
+        earlier = list(_written)
+        while earlier and self.nbytes + sum(x.nbytes for x in earlier) > _DERIVED_BYTES:
+            _written.pop(earlier.pop(0), None)
+        _written[self] = written
+        return written
+
+
+def rewritten(
+    tensor: ir.TensorProtocol, change: Callable[[Array], Array], shape: Sequence[int] | None = None
+) -> ir.TensorProtocol:
+    """With changed values, in float32. A large one of 16 bits never gets a lasting copy."""
+    if isinstance(tensor, DerivedTensor) or (
+        isinstance(tensor, StoredTensor) and tensor.dtype.bitwidth == 16
+    ):
+        return DerivedTensor(shape or tensor.shape.numpy(), lambda: change(tensor.numpy()))
+    return stash(np.asarray(change(tensor.numpy()), np.float32))
+
 
 def stash(values: Array | ir.TensorProtocol) -> ir.TensorProtocol:
     """A tensor with these values: in memory if small, otherwise in a scratch file."""
@@ -73,12 +122,20 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
     return model
 
 
-def as_file(proto: onnx.ModelProto) -> ScratchFile:
-    """The model as a working file, which lies beside its stored tensors."""
-    scratch = ScratchFile(".onnx")
-    with scratch.appending() as file:
-        file.write(proto.SerializeToString())
-    return scratch
+class ModelFile(ScratchFile):
+    """The model as a working file, which lies beside its stored tensors and holds on to them."""
+
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        super().__init__(".onnx")
+        self._tensors = []
+        for tensor in filter(protos.is_external, protos.tensors(proto)):
+            if isinstance(
+                held := _live.get(protos.external_entries(tensor)["location"]), DerivedTensor
+            ):
+                self._tensors.append(written := held.on_disk())
+                protos.point_at(tensor, str(written.location), 0, written.nbytes)
+        with self.appending() as file:
+            file.write(proto.SerializeToString())
 
 
 def fingerprint(tensor: ir.TensorProtocol) -> str:

@@ -24,6 +24,10 @@ def packed_rows(rows: Array, bits: int) -> Array:
     return np.ascontiguousarray(even[:, ::2] | even[:, 1::2] << 4)
 
 
+def unpacked_rows(rows: Array, bits: int) -> Array:
+    return rows if bits == 8 else np.stack([rows & 15, rows >> 4], -1).reshape(*rows.shape[:-1], -1)
+
+
 def as_nibbles(blocks: Array, inputs: int) -> Array:
     """From blocks of bytes to twice as many of 4 bits. Past `inputs`, the weights are zero."""
     rows = blocks.reshape(len(blocks), -1).copy()

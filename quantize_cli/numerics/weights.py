@@ -17,6 +17,7 @@ LARGEST_STEM = 7 * 7
 """A kernel of more positions cuts patches, and its product is efficient as it is."""
 
 _CHUNK_VALUES = 1 << 21  # 8 MB at a time: larger is no faster, and needs more memory.
+_LONGEST_ROW = 1 << 17  # A longer one is a whole expert.
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class WeightGrid:
 def column_chunks(matrix: Array) -> Iterator[slice]:
     """Slices of the output channels, small enough that temporaries stay small."""
     groups, depth, channels = matrix.shape
-    step = max(256, _CHUNK_VALUES // (groups * depth))
+    step = max(256 if depth < _LONGEST_ROW else 1, _CHUNK_VALUES // (groups * depth))
     return (slice(start, start + step) for start in range(0, channels, step))
 
 

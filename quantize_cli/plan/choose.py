@@ -1,5 +1,6 @@
 """Each layer's precision before anything has been measured."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
@@ -10,7 +11,7 @@ from quantize_cli.numerics.packing import BYTE_ZERO, NIBBLES_ZERO
 from quantize_cli.numerics.rotation import RUN
 from quantize_cli.numerics.weights import WeightFormat
 from quantize_cli.plan.arithmetic import arithmetic_reason, gives_coordinates, has_no_large_layer
-from quantize_cli.plan.layers import Layer
+from quantize_cli.plan.layers import LEAST_EXPERT_BLOCK, Layer
 from quantize_cli.plan.operators import AMPLIFIERS
 from quantize_cli.plan.overrides import Overrides
 from quantize_cli.plan.placement import row_of
@@ -44,9 +45,12 @@ def weight_format(layer: Layer, spec: PrecisionSpec, fmt: Format) -> WeightForma
         sizes = _BYTE_BLOCKS if fmt.precision.blocks else _BYTE_BLOCKS[1:]
         fitting = (size for size in sizes if layer.weight.inputs % size == 0)
         block = fmt.block_size if spec.weight_bits < 8 else next(fitting, _BYTE_BLOCKS[-1])
+        if layer.kind == "experts":  # No block may straddle two rows, of either weight.
+            block = math.gcd(max(block, LEAST_EXPERT_BLOCK), *(x.shape[-1] for x in layer.weights))
         whole = fmt.target.whole_blocks
         if layer.weight.inputs % block:
             block = next((x for x in whole if x < block and layer.weight.inputs % x == 0), block)
+        in_nibbles = fmt.target.for_transformers_js and layer.kind == "dense"
         return WeightFormat(
             spec.weight_bits,
             block=block,
@@ -54,7 +58,7 @@ def weight_format(layer: Layer, spec: PrecisionSpec, fmt: Format) -> WeightForma
             short_scales=fmt.own_operators or fmt.half,
             symmetric=fmt.target.only_dequantizes,
             whole_blocks=bool(whole),
-            byte_zero=NIBBLES_ZERO if fmt.target.for_transformers_js else BYTE_ZERO,
+            byte_zero=NIBBLES_ZERO if in_nibbles else BYTE_ZERO,
         )
     if spec.floating:
         return WeightFormat(
@@ -89,6 +93,15 @@ def first_choices(
     return choices | {n: Choice(fmt.eight_bits, why) for n in mirrors if choices[n].spec.blocks}
 
 
+def small_tables(layers: Mapping[str, Layer], mirrors: Mapping[str, str], fmt: Format) -> Choices:
+    """Tables in 4 bits, for a search to start from. A tied one is read from its head."""
+    tables = {n for n, x in layers.items() if x.kind == "table"} - set(mirrors.values())
+    found = dict.fromkeys(tables, Choice("int4-table"))
+    found |= dict.fromkeys(mirrors, Choice(fmt.precision.name))
+    fitting = (n for n in found if layers[n].weight.inputs % fmt.block_size == 0)
+    return {name: found[name] for name in fitting if fmt.precision.blocks and fmt.own_operators}
+
+
 def _choose(
     layer: Layer, node: ir.Node, fmt: Format, layers: Mapping[str, Layer], all_small: bool
 ) -> Choice:
@@ -117,9 +130,10 @@ def _instead(layer: Layer, fmt: Format) -> Choice:
     """For a layer that cannot have the precision that was asked for."""
     wanted, target = fmt.precision, fmt.target
     reason = f"no {wanted.name} kernel for this {layer.op_type} on {target.name}"
-    own = (x for x in PRECISIONS.values() if x.needs_own_operators and x.multiplies_bytes)
-    kernel = next((x for x in own if possible(layer, x.name, target)), None)
-    if kernel and wanted.multiplies_bytes and target.provider is None:
+    own = (x for x in PRECISIONS.values() if x.needs_own_operators and not x.stores_only)
+    alike = (x for x in own if x.weight_bits == wanted.weight_bits and x.suits != "dense")
+    kernel = next((x for x in alike if possible(layer, x.name, target)), None)
+    if kernel and (wanted.multiplies_bytes or wanted.blocks) and target.provider is None:
         if fmt.own_operators:
             return Choice(kernel.name)
         reason += ", except with --form ort"
@@ -153,6 +167,10 @@ def apply_overrides(
             if PRECISIONS[precision].is_float:
                 continue  # An unweighted node, which placement leaves out.
             raise overrides.error(f"{name!r} is not a weighted layer. {nearest(name, layers)}")
+        small = (
+            x.name for x in PRECISIONS.values() if x.blocks and wanted.blocks and fmt.own_operators
+        )
+        steps |= dict.fromkeys(small)
         offered = [step for step in steps if possible(layers[name], step, target)]
         if precision not in offered:
             raise overrides.error(

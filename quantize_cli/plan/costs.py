@@ -106,7 +106,7 @@ def per_token_values(inputs: float, outputs: float) -> float:
 
 
 _INTEGER = dict.fromkeys(
-    ("int8", "int8-lstm", "per-token", "rotated", "dynamic", "int4", "float8"), 0
+    ("int8", "int8-lstm", "per-token", "rotated", "dynamic", "int4", "int4-experts", "float8"), 0
 )
 UNMEASURED = CostModel(
     extra_time=_INTEGER | {"int8-blocks": 0.5},

@@ -18,6 +18,7 @@ from quantize_cli.plan.scope import nearest
 from quantize_cli.plan.targets import Format
 from quantize_cli.plan.types import Choice, Choices, Plan
 
+ROTATION = "rotation"
 Rescalings: TypeAlias = Mapping[str, tuple[Array | None, Array | None]]
 """For a layer whose input x became (x - shift) / scale: that scale and shift."""
 
@@ -46,6 +47,10 @@ class Draft:
     rescalings: Rescalings = field(default_factory=dict)
     spans: Mapping[str, Span] = field(default_factory=dict)
     """Of the tensors whose flat tails rescaling has moved."""
+
+    @property
+    def is_rotated(self) -> bool:
+        return ROTATION in self.refinements
 
     def rewritten(self, model: ir.Model, refinements: Mapping[str, int]) -> Self:
         counts = {**self.refinements, **refinements}

@@ -11,7 +11,14 @@ from quantize_cli.plan.placement import row_of
 
 _FLOAT = ir.DataType.FLOAT
 _OWN_OPERATORS = {
-    *("MatMulNBits", "GroupQueryAttention", "MultiHeadAttention", "Attention", "RotaryEmbedding"),
+    *(
+        "QMoE",
+        "MatMulNBits",
+        "GroupQueryAttention",
+        "MultiHeadAttention",
+        "Attention",
+        "RotaryEmbedding",
+    ),
     *("LayerNormalization", "SimplifiedLayerNormalization", "SkipLayerNormalization"),
     *("SkipSimplifiedLayerNormalization", "Gelu", "BiasGelu", "FastGelu", "QuickGelu"),
 }

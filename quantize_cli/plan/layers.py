@@ -18,6 +18,7 @@ from quantize_cli.plan.operators import WEIGHTED, Family, Weighted
 Kind: TypeAlias = Family | Literal["lstm", "other"]
 """An operator's family if the node is its plain form, and otherwise "other"."""
 
+LEAST_EXPERT_BLOCK = 32
 _LEAST_STORED = 1024
 """A smaller constant that no integer kernel would read is not worth its scales."""
 
@@ -126,6 +127,7 @@ def layer_of(node: ir.Node) -> Layer | None:
         return None
     kind: Kind = row.family if row.plain and _is_plain(node, row, indices) else "other"
     kind = "lstm" if _is_plain_lstm(node, indices) else kind
+    kind = "experts" if _has_expert_kernel(node, indices) else kind
     weights = tuple(_weight(node, index, row, kind) for index in indices)
     data = next(x for x in node.inputs if x is not None and x.const_value is None)
     layer = Layer(
@@ -167,6 +169,17 @@ def _is_plain_lstm(node: ir.Node, indices: list[int]) -> bool:
         return False
     shapes = (constant_operand(node, index).shape for index in indices)
     return all(shape[0] == 1 or shape[2] % 2 == 0 for shape in shapes)
+
+
+def _has_expert_kernel(node: ir.Node, indices: list[int]) -> bool:
+    """The CPU's QMoE takes only a gated MLP whose gate and input are interleaved in one weight."""
+    is_gated = (
+        attribute(node, "activation_type") == "swiglu" and attribute(node, "swiglu_fusion") == 1
+    )
+    if not (node.op_type == "MoE" and is_gated and indices == [2, 4]):
+        return False
+    shapes = (x.shape.numpy() for index in indices if (x := _float_tensor(node.inputs[index])))
+    return all(shape[-1] % LEAST_EXPERT_BLOCK == 0 for shape in shapes)
 
 
 def _weight(node: ir.Node, index: int, row: Weighted, kind: Kind) -> Weight:

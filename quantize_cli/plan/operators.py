@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Family = Literal["conv", "transposed conv", "dense", "einsum", "recurrent", "table"]
+Family = Literal["conv", "transposed conv", "dense", "einsum", "recurrent", "table", "experts"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class Weighted:
 
     @property
     def channel_axis(self) -> int:
-        return {"conv": 0, "table": 0, "transposed conv": 1, "recurrent": 1}.get(self.family, -1)
+        axes = {"conv": 0, "table": 0, "experts": 0, "transposed conv": 1, "recurrent": 1}
+        return axes.get(self.family, -1)
 
 
 WEIGHTED: Mapping[str, Weighted] = {
@@ -38,6 +39,7 @@ WEIGHTED: Mapping[str, Weighted] = {
     **dict.fromkeys(("LSTM", "GRU", "RNN"), Weighted("recurrent", (1, 2), domain="")),
     "Gather": Weighted("table", (0,), domain="", plain=True),
     "EmbedLayerNormalization": Weighted("table", (2, 3), domain="com.microsoft"),
+    "MoE": Weighted("experts", (2, 4, 6), domain="com.microsoft"),
     # What onnxruntime fuses those into, and what other tools write.
     **dict.fromkeys(("FusedConv", "NhwcConv", "NhwcFusedConv"), Weighted("conv")),
     "ConvInteger": Weighted("conv", integer=True),
@@ -49,6 +51,7 @@ WEIGHTED: Mapping[str, Weighted] = {
     "MatMulIntegerToFloat": Weighted("dense", integer=True, scale=3),
     "DynamicQuantizeMatMul": Weighted("dense", integer=True, scale=2),
     **dict.fromkeys(("QLinearMatMul", "QGemm"), Weighted("dense", (3,), integer=True, scale=4)),
+    "QMoE": Weighted("experts", (2, 5, 8), scale=3),
     "QAttention": Weighted("dense", integer=True, scale=4),
     "DynamicQuantizeLSTM": Weighted("recurrent", (1, 2), integer=True, scale=8),
     "GatherBlockQuantized": Weighted("table", (0,), integer=True, scale=2),

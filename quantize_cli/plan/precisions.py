@@ -16,7 +16,7 @@ class PrecisionSpec:
     """The share of its int8 noise that a layer is assumed to keep, where that is not measured."""
     option: tuple[str, str] | None = None
     """The option and value that ask for it for the whole model."""
-    suits: Literal["any", "dense", "lstm", "table", "kernels"] = "any"
+    suits: Literal["any", "dense", "lstm", "table", "experts", "kernels"] = "any"
     """Every weighted layer, one kind only, or those with an integer kernel on the target."""
     input_scales: Literal["static", "per-token", "dynamic"] | None = None
     """How the layer's input is quantized. With None it stays in float."""
@@ -85,6 +85,12 @@ _ROWS = (
                   needs_own_operators=True, label="int8 in blocks"),
     PrecisionSpec("int4", "blocks", option=("weights", "int4"), suits="dense", weight_bits=4,
                   blocks=True, opset=21),
+    PrecisionSpec("int4-table", "stored", suits="table", weight_bits=4, blocks=True,
+                  needs_own_operators=True, label="4-bit table"),
+    PrecisionSpec("int4-experts", "experts", suits="experts", weight_bits=4, blocks=True,
+                  needs_own_operators=True, label="4-bit experts"),
+    PrecisionSpec("int8-experts", "experts", rank=2, noise_left=0.15, suits="experts", blocks=True,
+                  needs_own_operators=True, label="8-bit experts"),
     PrecisionSpec("float8", "qdq", option=("activations", "float8"), suits="kernels",
                   input_scales="static", floating=True, opset=21),
     PrecisionSpec("float8-weights", "stored", rank=1, noise_left=0.5, option=("weights", "float8"),

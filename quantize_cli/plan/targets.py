@@ -158,6 +158,8 @@ class Format:
     """Whether onnxruntime's own operators may be written."""
     half: bool = False
     """Whether the graph computes in float16 wherever that is safe."""
+    half_cache: bool = False
+    """Whether a cache is then float16 too, for a loader that a folder's config can tell so."""
 
     @property
     def storage(self) -> str:
@@ -171,13 +173,13 @@ class Format:
         """The precisions that the quality floor may raise a layer to."""
         if self.precision.floating:
             return "float16", "float"
-        own = (name for name, row in PRECISIONS.items() if row.needs_own_operators)
+        own = (n for n, x in PRECISIONS.items() if x.needs_own_operators and x.weight_bits == 8)
         names = (*self.target.steps, *((*own, "float16") if self.own_operators else ()))
         return tuple(sorted(names, key=lambda name: PRECISIONS[name].rank))
 
     @property
     def eight_bits(self) -> str:
-        """The fastest precision for a layer of a 4-bit model that needs more."""
+        """The fastest precision for a dense layer of a 4-bit model that needs more."""
         return next(name for name in self.steps if not PRECISIONS[name].is_integer)
 
     @property

@@ -7,26 +7,28 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.numerics.affine import decibels
+from quantize_cli.numerics.packing import unpacked_rows
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.types import Choices, RoundedLayer, RoundedWeight, Tie
 
 _LEAST_DB = 24.0
 """A table that the layer's integers give less exactly than this keeps its own."""
+_FOR_A_BIT_DB = 4.0
 _ROWS = 2048  # Enough to fit a factor for each column, without reading the whole table.
 
 
-def table_mirrors(layers: Mapping[str, Layer]) -> frozenset[str]:
-    """The dense layers that have an output channel for each row of a table, with its values."""
-    return frozenset(
-        name
+def table_mirrors(layers: Mapping[str, Layer]) -> dict[str, str]:
+    """The table of each dense layer that has an output channel for each row, with its values."""
+    return {
+        name: table.name
         for table in layers.values()
         if table.kind == "table"
         for name, layer in layers.items()
         if layer.kind == "dense"
         and table.weight.shape == (layer.weight.shape[layer.weight.axis], layer.weight.inputs)
         and _fit(table, layer.weight.matrix()[0].T[_some_rows(table)].astype(np.float64))[1] > 60
-    )
+    }
 
 
 def tie_tables(
@@ -44,7 +46,8 @@ def tie_tables(
                 factors, sqnr_db = _fit(table, found)
                 spec = choices[table.name].spec
                 fits = spec.weight_bits == 8 or choices[name].spec == spec
-                if fits and sqnr_db >= _LEAST_DB:
+                fewer_bits = max(8 - choices[name].spec.weight_bits, 0)
+                if fits and sqnr_db >= _LEAST_DB - _FOR_A_BIT_DB * fewer_bits:
                     is_half = other.weights[0].codes.dtype == ir.DataType.FLOAT16
                     tie = Tie(name, None if is_half and np.allclose(factors, 1, 1e-3) else factors)
                     rounded[table.name] = replace(rounded[table.name], tie=tie, sqnr_db=sqnr_db)
@@ -54,8 +57,13 @@ def tie_tables(
 def _as_table(weight: RoundedWeight, table: Layer) -> Array | None:
     """Some of the rows that a table of this shape would read from the layer's integers."""
     shape, some = tuple(weight.codes.shape.numpy()), _some_rows(table)
-    if weight.packed_bits == 8 and (shape[0], shape[1] * shape[2]) == table.weight.shape:
-        steps = weight.codes.numpy()[some].astype(np.float64) - weight.byte_zero
+    if weight.packed_bits and (shape[0], shape[1] * weight.block) == table.weight.shape:
+        zeros: Array | int = weight.byte_zero
+        if weight.zero_point is not None:
+            zeros = unpacked_rows(weight.zero_point[some], 4)[:, : shape[1], None]
+        steps = (
+            unpacked_rows(weight.codes.numpy()[some], weight.packed_bits).astype(np.float64) - zeros
+        )
         return np.asarray((steps * weight.scale[some, :, None]).reshape(len(steps), -1))
     if weight.scale.ndim == 1 and (shape[::-1] if weight.axis else shape) == table.weight.shape:
         codes = np.moveaxis(weight.codes.numpy(), weight.axis, 0)

@@ -27,12 +27,12 @@ class Effort:
     tuned_regions: int = 8
     """For `--tune`. More find finer splits, at a timing each."""
 
-    def for_loop(self, is_causal: bool) -> Self:
-        """Each sample of a generation loop takes many calls. Each token of a text is evidence."""
+    def for_loop(self, trial_samples: tuple[int, int]) -> Self:
+        """Each sample of a generation loop takes many calls."""
         return replace(
             self,
             rounding_rows=self.rounding_rows * 3 // 2,
-            task_samples=(8, 2) if is_causal else (24, 4),
+            task_samples=trial_samples,
             tuned_regions=3,
         )
 

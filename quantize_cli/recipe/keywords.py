@@ -57,6 +57,8 @@ def _pairs(value: object) -> tuple[str, ...]:
 class Settings(TypedDict, total=False):
     """The options of the command line, as keyword arguments. None means the default."""
 
+    revision: Annotated[str | None, text]
+
     samples: Annotated[int, whole(1)]
     batch_size: Annotated[int, whole(1)]
     input_shape: Annotated[Mapping[str, Sequence[int]] | _Names, values.input_shapes]

@@ -94,6 +94,7 @@ class Gates:
 class Options(Reading, TaskOptions, RangeOptions, Scope, PruneOptions, Gates):
     """All of them. Those declared here reach the stages only as what `resolve` makes of them."""
 
+    revision: str | None = None
     effort: str = "balanced"
     per_tensor: bool = False
     target: str = "cpu"

@@ -33,6 +33,8 @@ class DataOptions(Reading):
     is_gated: bool
     """Whether a gate on accuracy needs evidence from the held-out samples."""
     threads: int
+    own_share: float
+    """Beside a user's texts, a language model writes this share of `samples` more."""
     compares: bool = False
     """Whether the samples only judge, so that none is set aside to calibrate."""
 
@@ -86,6 +88,8 @@ def resolve(options: Options) -> Recipe:
             scores_search=options.max_drop is not None,
             needs_score=options.max_drop is not None,
             is_gated=limits != (None, None, None),
+            # Statistics files are merged, and must then have no sample in common.
+            own_share=0.5 * bool(EFFORTS[options.effort].rounding_rows and not options.stats),
             threads=options.threads or os.cpu_count() or 1,
         ),
         pruning=_part(PruneOptions, options),
@@ -124,16 +128,12 @@ def fastest_form(options: Options) -> Form:
     return "ort" if own_operators and options.method == "auto" else default_form(options)
 
 
-def loop_defaults(options: Options, is_causal: bool) -> dict[str, object]:
-    """For a generation loop, each of whose samples takes dozens of calls."""
-    # Each token of a text is evidence, while an answer to a clip has a few words.
-    return {"form": fastest_form(options), "samples": 48 if is_causal else 128}
-
-
-def for_loop(recipe: Recipe, is_causal: bool) -> Recipe:
+def for_loop(recipe: Recipe, trial_samples: tuple[int, int]) -> Recipe:
     # In a generation loop, size is also the time of each token.
     strategy = replace(recipe.strategy, raisable_share=recipe.strategy.raisable_share and 0.2)
-    return replace(recipe, effort=recipe.effort.for_loop(is_causal), strategy=strategy)
+    fmt = replace(recipe.format, half_cache=recipe.format.target.for_transformers_js)
+    effort = recipe.effort.for_loop(trial_samples)
+    return replace(recipe, effort=effort, strategy=strategy, format=fmt)
 
 
 def for_variants(recipe: Recipe) -> Recipe:

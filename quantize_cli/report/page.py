@@ -105,7 +105,8 @@ def _cards(result: Result) -> Iterator[Html]:
     if found := result.agreement:
         basis = tag("p", summary.agreement_basis(found) if found.count else "", class_="muted")
         figure = f"{found.percent:.2f}%" if found.count else "no evidence"
-        yield _card("Agreement", figure, tag("p", found.measure), basis)
+        kinds = map(partial(tag, "p"), summary.kind_lines(found))
+        yield _card("Agreement", figure, tag("p", found.measure), basis, *kinds)
     elif result.outputs:
         worst = min(result.outputs, key=lambda output: output.rank)
         details = [tag("p", f"SQNR on {worst.name} ({worst.judged_on})", class_="muted")]

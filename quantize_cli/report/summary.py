@@ -96,6 +96,7 @@ def _measured_rows(result: Result, verbose: bool) -> Iterator[Row]:
         yield from (Row("Speed", line) for line in phase_lines(result.speed))
     if result.agreement:
         yield Row("Agreement", agreement_line(result.agreement))
+        yield from (Row("Agreement", line) for line in kind_lines(result.agreement))
     yield from accuracy_rows(result, verbose)
     if result.task:
         yield Row("Task", task_line(result.task))
@@ -212,6 +213,11 @@ def agreement_basis(found: Agreement) -> str:
     others = "".join(f"; {name} {value:.4g}" for name, value in found.figures.items())
     spread = f"{found.low:.1f}-{found.high:.1f}% at 95%, floor {found.floor:g}%"
     return f"on {found.count:,} {found.unit} ({spread}){others}"
+
+
+def kind_lines(found: Agreement) -> list[str]:
+    listed = ", ".join(f"{kind} {value:.3g}" for kind, value in found.kl_by_kind.items())
+    return [f"KL divergence on its own writing: {listed}"] if listed else []
 
 
 def task_line(task: TaskScore) -> str:

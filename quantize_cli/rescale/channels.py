@@ -66,7 +66,7 @@ class Setup:
         return self.draft.widest_plan()
 
     @cached_property
-    def tied(self) -> frozenset[str]:
+    def tied(self) -> Mapping[str, str]:
         return table_mirrors(self.draft.layers)
 
     @cached_property

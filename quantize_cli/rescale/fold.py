@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder
 from quantize_cli.graph.rewrite import constant_operand, operand
+from quantize_cli.graph.store import rewritten
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.layers import Layer, layer_of
 from quantize_cli.rescale.group import ChannelGroup
@@ -23,13 +24,23 @@ def fold_scale(group: ChannelGroup, scale: Array, builder: Builder) -> None:
     for node in group.writers:
         layer, own = _layer(node), of[node.outputs[0]]
         shape = [-1 if axis == layer.weight.axis else 1 for axis in range(len(layer.weight.shape))]
-        _set(node, 1, constant_operand(node, 1) / own.reshape(shape), builder)
+        _scale_weight(node, np.divide, own.reshape(shape), builder)
         if layer.bias is not None and layer.bias.node == node.name:
             _set(node, 2, constant_operand(node, 2) / own, builder)
     for node in group.readers:
         weight = _layer(node).weight
-        rows = np.tile(read[node].reshape(weight.groups, -1), weight.positions)[:, :, None]
-        _set(node, 1, weight.from_matrix(weight.matrix() * rows), builder)
+        by_input = read[node].reshape(weight.groups, -1)
+        if weight.convolves:
+            by_input = by_input.repeat(weight.shape[0] // weight.groups, axis=0)
+            factors = by_input.reshape(*by_input.shape, *[1] * (len(weight.shape) - 2))
+        else:
+            factors = by_input.T if weight.axis else by_input
+        _scale_weight(node, np.multiply, factors, builder)
+
+
+def _scale_weight(node: ir.Node, how: np.ufunc, factors: Array, builder: Builder) -> None:
+    scaled = rewritten(_layer(node).weight.tensor, lambda values: how(values, factors))
+    node.replace_input_with(1, builder.before(node).const(scaled))
 
 
 def fold_shift(

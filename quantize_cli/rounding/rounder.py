@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -24,6 +25,7 @@ from quantize_cli.plan.types import Choices, RoundedLayer, RoundedWeight
 from quantize_cli.rounding.bias_correction import Rounding, round_blind, round_for_rows
 from quantize_cli.rounding.gptq import round_with_feedback
 from quantize_cli.rounding.peaky_rows import second_part
+from quantize_cli.support.checkpoint import Checkpoint
 from quantize_cli.support.lazy import Memo
 from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import track
@@ -41,11 +43,12 @@ class Rounder:
     """Layers are rounded for these, so that no result depends on what a search tried before it."""
     needless_if_rotated: Mapping[str, Array] = field(default_factory=dict)
     done: dict[tuple[str, PrecisionSpec], RoundedLayer] = field(default_factory=dict)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
     _fed_back: Memo = field(default_factory=Memo)
     """GPTQ's codes, which are the same in every precision that has the same grid."""
 
     @cached_property
-    def mirrors(self) -> frozenset[str]:
+    def mirrors(self) -> Mapping[str, str]:
         return table_mirrors(self.layers)
 
     @cached_property
@@ -57,15 +60,22 @@ class Rounder:
         keys = [(name, c.spec) for name, c in choices.items() if not c.spec.is_float]
         same = {key: self._same_as(*key, choices) for key in keys}
         missing = [key for key in dict.fromkeys(same.values()) if key not in self.done]
-        work = ordered_map(
-            lambda key: self.round(self.layers[key[0]], key[1], self.first_ranges),
-            missing,
-            self.threads,
-        )
+        work = ordered_map(lambda key: self._resumed(*key), missing, self.threads)
         outcomes = track(work, "rounding", len(missing)) if len(missing) > 1 else work
         self.done |= zip(missing, list(outcomes), strict=True)
         return tie_tables(
             self.layers, choices, {key[0]: self._fitting(*same[key], ranges) for key in keys}
+        )
+
+    def _resumed(self, name: str, precision: PrecisionSpec) -> RoundedLayer:
+        layer = self.layers[name]
+        rounded = partial(self.round, layer, precision, self.first_ranges)
+        if self.checkpoint.folder is None or not layer.is_product:
+            return rounded()
+        types = RoundedLayer, RoundedWeight, TokenScale
+        key = name, precision.name
+        return _with_codes(
+            self.checkpoint.once(key, lambda: _with_codes(rounded(), _plain), types), _tensor
         )
 
     def _same_as(
@@ -92,8 +102,8 @@ class Rounder:
         form = weight_format(layer, precision, ranges.format)
         feedback = round_with_feedback
         if rows is None and self.rows is not None and precision.weight_bits <= 8:
-            key = layer.name, form, precision.rotates
-            rows, feedback = self.rows.of(layer), partial(self._with_feedback, key)
+            key, rows = (layer.name, form, precision.rotates), self.rows.of(layer)
+            feedback = feedback if precision.blocks else partial(self._with_feedback, key)
         token_scale, unsmoothed = None, None
         if precision.rotates:
             token_scale, unsmoothed = TokenScale(), self.needless_if_rotated.get(layer.name)
@@ -103,6 +113,7 @@ class Rounder:
         weights, roundings = [], []
         # Beside the error of 4-bit layers, feedback on 8 bits would only cost time.
         is_fine = precision.blocks and precision.weight_bits > ranges.format.precision.weight_bits
+        is_mirror = layer.name in self.mirrors and precision.weight_bits >= 8
         for weight in layer.weights:
             matrix = weight.matrix()
             grid = fit_grid(matrix, form, weight.positions, _least_scale(layer, precision, ranges))
@@ -117,9 +128,7 @@ class Rounder:
                     by_row=layer.kind == "dense",
                     has_bias=layer.takes_bias,
                     # Feedback suits the weights to one use, and they could not then be shared.
-                    feedback=None
-                    if weight.shared or layer.name in self.mirrors or is_fine
-                    else feedback,
+                    feedback=None if weight.shared or is_mirror or is_fine else feedback,
                     quantize_input=_input_quantizer(layer, precision, ranges, token_scale),
                 )
             weights.append(_stored(weight, rounding.codes, grid, form, precision.suits == "dense"))
@@ -144,6 +153,18 @@ class Rounder:
             return stash(round_with_feedback(matrix, grid, rows, positions))
 
         return np.asarray(self._fed_back.once((key, hash(grid.scale.tobytes())), codes))
+
+
+def _with_codes(layer: RoundedLayer, convert: Callable[[Any], Any]) -> RoundedLayer:
+    return replace(layer, weights=tuple(replace(x, codes=convert(x.codes)) for x in layer.weights))
+
+
+def _plain(codes: ir.TensorProtocol) -> tuple[Array, int]:
+    return np.ascontiguousarray(codes.numpy()).view(np.uint8), int(codes.dtype)
+
+
+def _tensor(plain: tuple[Array, int]) -> ir.TensorProtocol:
+    return stash(ir.Tensor(plain[0].view(ir.DataType(plain[1]).numpy())))
 
 
 def _rotated(layer: Layer, rows: Array | None, scale: Array | None) -> tuple[Layer, Array | None]:

@@ -17,7 +17,7 @@ import onnxruntime as ort
 from quantize_cli.errors import InputError, ToolError
 from quantize_cli.graph.imitations import IMITATED, Imitation
 from quantize_cli.graph.optional_inputs import restore_defaults
-from quantize_cli.graph.store import as_file
+from quantize_cli.graph.store import ModelFile
 from quantize_cli.numerics.padding import READ
 from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.runtime.qnn import QNN, require_qnn, use_qnn
@@ -90,8 +90,9 @@ class Session:
         if optimize in IMITATED and not isinstance(model, Path):
             model = IMITATED[optimize].rewrite(model)
         providers = use_qnn(options) if optimize == "device" else [machine.provider]
-        file = model if isinstance(model, Path) else as_file(restore_defaults(ir.to_proto(model)))
+        file = model if isinstance(model, Path) else ModelFile(restore_defaults(ir.to_proto(model)))
         path = str(file if isinstance(file, Path) else file.path)
+        self._file = file
         release_freed_memory()
         try:
             self._session = ort.InferenceSession(path, options, providers, enable_fallback=False)
@@ -103,6 +104,7 @@ class Session:
                 "Check its driver and libraries, or leave the option out to use the CPU."
             )
         self.output_names = [output.name for output in self._session.get_outputs()]
+        self._halves = [spec.name for spec in self.inputs if spec.dtype == np.float16]
 
     @property
     def native(self) -> Any:
@@ -119,6 +121,8 @@ class Session:
     def run(self, feed: Feed, names: Sequence[str] | None = None) -> Feed:
         names = self.output_names if names is None else list(names)
         feed = {name: x for name, x in feed.items() if name != READ}
+        # A result may keep its cache in float16, and is tried on the calls that its source got.
+        feed |= {x: feed[x].astype(np.float16, copy=False) for x in self._halves if x in feed}
         try:
             return dict(zip(names, self._session.run(names, feed), strict=True))
         except Exception as error:

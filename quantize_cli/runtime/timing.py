@@ -14,7 +14,7 @@ from quantize_cli.result import Speed
 from quantize_cli.runtime.session import CPU, Machine
 
 Job: TypeAlias = Callable[[], Mapping[str, float]]
-"""It returns the seconds of its phases, if it has any."""
+"""It returns the seconds of its phases, if it has any. Those under "" replace the clock's."""
 
 _LEAST_ROUNDS = 7  # With fewer, even the extremes are barely a 95% interval.
 _MOST_ROUNDS = 200  # More narrow the interval little.
@@ -77,7 +77,7 @@ def _turn(job: Job, seconds: float) -> dict[str, float]:
     while (elapsed := time.perf_counter() - started) < seconds:
         calls.append(job())
     phases = {name: sum(call[name] for call in calls) / len(calls) for name in calls[0]}
-    return phases | {"": elapsed / len(calls)}
+    return {"": elapsed / len(calls)} | phases
 
 
 def speed_of(before: Array, after: Array, machine: Machine) -> Speed:

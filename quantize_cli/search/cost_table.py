@@ -1,5 +1,6 @@
 """Each layer's options with their harm, time and size, and the points of their frontier."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,7 +28,10 @@ _RUNG = 1e-6  # Of the time. No step is free, so that of two equal ones the lowe
 NEAR_ENOUGH = 1.07  # Times the least harm, or 0.3 dB.
 
 
-def offers_of(start: Allocation, precisions: Sequence[str], reason: str) -> Offers:
+def offers_of(
+    start: Allocation, precisions: Sequence[str], reason: str, most: int | None = None
+) -> Offers:
+    """With `most`, only so many of the finer precisions that suit a layer."""
     draft = start.quantizer.draft
 
     def finer(name: str, now: Choice) -> Iterator[Choice]:
@@ -35,7 +39,7 @@ def offers_of(start: Allocation, precisions: Sequence[str], reason: str) -> Offe
         usable = (x for x in higher if possible(draft.layers[name], x, draft.format.target))
         if name in start.quantizer.rounder.mirrors:  # The table could not share rotated weights.
             usable = (x for x in usable if not PRECISIONS[x].rotates)
-        return (Choice(x, reason, raised=True) for x in usable)
+        return (Choice(x, reason, raised=True) for x in itertools.islice(usable, most))
 
     own = draft.leading(start.choices).items()
     return {name: (now, *finer(name, now)) for name, now in own if not now.spec.is_float}
@@ -119,14 +123,15 @@ class CostTable:
         return self.start.with_choices({n: x[by_layer[n]] for n, x in self.offers.items()})
 
     def _most_size(self, otherwise: float) -> float:
-        small = sum(
-            self._bytes(n, x[0]) for n, x in self.offers.items() if x[0].spec.weight_bits < 8
-        )
-        most = (
-            otherwise
-            if self.raisable_share is None
-            else 1 + self.raisable_share * small / self._units[SIZE]
-        )
+        most = otherwise
+        if self.raisable_share is not None:
+            quantizer, small = self.start.quantizer, 0.0
+            for name, (now, *_) in self.offers.items():
+                # A table stays in 4 bits only where its bytes do more good elsewhere.
+                is_table = name in quantizer.rounder.mirrors or now.spec.suits == "table"
+                share = 1 if is_table else self.raisable_share
+                small += share * self._bytes(name, now) * (now.spec.weight_bits < 8)
+            most = 1 + small / self._units[SIZE]
         return float(max(min(most, self._in_float[SIZE] / SMALLER), 1) + 1e-9)
 
     @cached_property

@@ -69,16 +69,35 @@ class HarmMeter:
             feeds = [inputs.feed(Block(rest), index) for index in range(few * resumes)]
             harm_of = partial(self._harm, rest, feeds)
             error_of = self._local_error(block, inputs, 1 + few // 4 if resumes else None)
-            for group in _groups(own, round(len(own) / load)):
-                is_few = len(own) <= _MOST_IN_A_BLOCK
-                errors = {x: error_of(self._now([x])) + 1e-30 if is_few else 1 for x in group}
-                gain = harm_of(self._now(group)) / sum(errors.values())
-                finer = partial(error_of, gain=gain) if is_few else None
-                found |= {x: self._by_precision(x, gain * errors[x], finer) for x in group}
+            local = error_of if len(own) <= _MOST_IN_A_BLOCK else None
+            # A head's 4 bits are its table's too, whose harm does not show in this block.
+            tied = [x for x in own if len(self._now([x])) > 1]
+            others = [x for x in own if x not in tied]
+            for group in (*_groups(others, round(len(own) / load)), *([x] for x in tied)):
+                measure = partial(self._of_group, group, harm_of, local)
+                key = (
+                    [self.offers[name] for name in group],
+                    group,
+                    self.start.quantizer.ranges.unclipped,
+                )
+                found |= self.runs.check.checkpoint.once(key, measure)
         return found
 
+    def _of_group(
+        self,
+        group: Sequence[str],
+        harm_of: Callable[[Choices], float],
+        error_of: Callable[..., float] | None,
+    ) -> Harms:
+        errors = {x: error_of(self._now([x])) + 1e-30 if error_of else 1 for x in group}
+        gain = harm_of(self._now(group)) / sum(errors.values())
+        finer = partial(error_of, gain=gain) if error_of else None
+        return {x: self._by_precision(x, gain * errors[x], finer) for x in group}
+
     def _now(self, names: Sequence[str]) -> Choices:
-        return {name: self.offers[name][0] for name in names}
+        mirrors, now = self.start.quantizer.rounder.mirrors, {x: self.offers[x][0] for x in names}
+        tables = (mirrors[x] for x in names if x in mirrors and now[x].spec.weight_bits < 8)
+        return now | {table: self.start.choices[table] for table in tables}
 
     def _by_precision(
         self, name: str, harm: float, measure: Callable[[Choices], float] | None
@@ -93,9 +112,9 @@ class HarmMeter:
         quantizer, names = self.start.quantizer, set(map(name_of, model.graph.all_nodes()))
         layers = {name: x for name, x in quantizer.draft.layers.items() if name in names}
         draft = replace(quantizer.draft, model=model, layers=layers)
-        choices = {name: x for name, x in lifted(self.start, list(layers)).items() if name in names}
+        choices = {**lifted(self.start, list(layers)), **changes}
         part = replace(quantizer, draft=draft, integer_attention=frozenset())
-        return part.build({**choices, **changes}).model
+        return part.build({name: x for name, x in choices.items() if name in names}).model
 
     @cached_property
     def _left(self) -> float:

@@ -78,7 +78,8 @@ class Quantizer:
         if not self.draft.format.half:
             return Quantized(written, plan, rounded)
         kept = self.draft.excluded | (layers.keys() - rounded.keys())
-        wide = compute_in_float16(written, rounded, kept, self.draft.unsafe_in_half)
+        unsafe, cache = self.draft.unsafe_in_half, self.draft.format.half_cache
+        wide = compute_in_float16(written, rounded, kept, unsafe, cache)
         return Quantized(written, plan, rounded, wide)
 
 

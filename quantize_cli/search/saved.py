@@ -9,7 +9,7 @@ from typing import Any
 from quantize_cli.calibrate.methods import METHODS
 from quantize_cli.errors import InputError
 from quantize_cli.plan.attention import find_attentions
-from quantize_cli.plan.choose import possible
+from quantize_cli.plan.choose import possible, small_tables
 from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.types import Choice
 from quantize_cli.recipe.values import suggestion
@@ -30,6 +30,8 @@ class Saved:
     """The stages of `--effort max` that were kept."""
     padded: bool = False
     """Whether channels may be padded, which otherwise depends on the processor."""
+    rotated: bool = False
+    """Whether the residual stream was."""
     integer_attention: list[str] = field(default_factory=list)
     layers: dict[str, str]
 
@@ -46,6 +48,7 @@ def saved_from(allocation: Allocation) -> Saved:
         unclipped=ranges.unclipped,
         refitted=list(allocation.refitted),
         padded=allocation.quantizer.pads_channels,
+        rotated=allocation.quantizer.draft.is_rotated,
         integer_attention=sorted(allocation.quantizer.integer_attention),
         layers=layers,
     )
@@ -54,7 +57,8 @@ def saved_from(allocation: Allocation) -> Saved:
 def read_saved(given: Any) -> Saved:
     if isinstance(given, dict) and given.get("version") == 1:
         given = {_RENAMED_IN_2.get(key, key): x for key, x in given.items()} | {"version": VERSION}
-    match {"padded": False, "integer_attention": []} | given if isinstance(given, dict) else None:
+    optional = {"padded": False, "rotated": False, "integer_attention": []}
+    match optional | given if isinstance(given, dict) else None:
         case {"version": int(version)} if version != VERSION:
             raise InputError(
                 f"The saved choices have version {version}, and this release reads {VERSION}."
@@ -65,6 +69,7 @@ def read_saved(given: Any) -> Saved:
             "unclipped": bool(unclipped),
             "refitted": [*stages],
             "padded": bool(padded),
+            "rotated": bool(rotated),
             "integer_attention": [*attentions],
             "layers": {**layers},
             **others,
@@ -79,6 +84,7 @@ def read_saved(given: Any) -> Saved:
                 unclipped=unclipped,
                 refitted=[x for x in stages if isinstance(x, int)],
                 padded=padded,
+                rotated=rotated,
                 integer_attention=list(map(str, attentions)),
                 layers={str(name): str(precision) for name, precision in layers.items()},
             )
@@ -100,12 +106,15 @@ def with_saved_choices(allocation: Allocation, saved: Saved) -> Allocation:
     """What the user has fixed since, by exclusion or overrides, stays as it is."""
     quantizer, choices = allocation.quantizer, dict(allocation.choices)
     draft, fmt = quantizer.draft, quantizer.draft.format
+    small = small_tables(draft.layers, quantizer.rounder.mirrors, fmt)
     for name, written in saved.layers.items():
         precision, own = written.removesuffix(_FUSED), choices[name]
         found = Choice(precision, fuse_bias=written.endswith(_FUSED))
         if own.pinned or (own.precision, own.fuse_bias) == (precision, found.fuse_bias):
             continue
         offered = draft.choices[name].precision, own.precision, fmt.storage, *fmt.steps
+        if name in small:
+            offered = *offered, small[name].precision
         fuses = (
             found.spec.multiplies_bytes
             and found.spec.static_bits

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+import onnx_ir as ir
+
 from quantize_cli.calibrate.collect import collect
 from quantize_cli.calibrate.half import unsafe_in_float16
 from quantize_cli.calibrate.ranges import Ranges
@@ -42,17 +44,30 @@ class Observed:
 
 
 def calibrated(draft: Draft, check: Check, driver: Driver) -> Allocation:
-    """The first variant calibrates for all."""
+    """The first variant calibrates for all that have the same layers."""
     samples, recipe, shared = check.samples, check.recipe, check.shared
+    form = tuple(draft.layers), draft.is_rotated
     if recipe.format.half:
         # With no real samples, made-up ones still show what the weights alone make too large.
         find = partial(unsafe_in_float16, draft.model, samples.calibration or samples.check, driver)
-        draft = replace(draft, unsafe_in_half=shared.once(("half", recipe.format.opset), find))
-    found = shared.get("observed") or _observed(draft, check.source.sha256, samples, recipe, driver)
+        draft = replace(
+            draft, unsafe_in_half=shared.once(("half", recipe.format.opset, form), find)
+        )
+    found = shared.get(("observed", form))
+    found = found or _observed(draft, check.source.sha256, samples, recipe, driver)
     # The others' weights are not smoothed, and their activations get no range.
     rows = found.rows and found.rows.undoing(draft.rescalings)
-    shared.setdefault("observed", replace(found, statistics={}, rows=rows, notes=()))
-    return _first_allocation(draft, found, samples, recipe, check.driver)
+    shared.setdefault(("observed", form), replace(found, statistics={}, rows=rows, notes=()))
+    start = _first_allocation(draft, found, samples, recipe, check.driver)
+    start.quantizer.rounder.checkpoint = check.checkpoint
+    return start
+
+
+def rounded_blindly(draft: Draft, threads: int) -> ir.Model:
+    """With no sample, for precisions that need no range."""
+    ranges = Ranges({}, {}, "auto", 100, draft.format, draft.overrides, {}, {}, {})
+    rounder = Rounder(draft.layers, threads, None, ranges)
+    return Quantizer(draft, ranges, rounder, {}, {}).build(draft.choices).model
 
 
 def _observed(

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from quantize_cli.audit.inspection import inspect_model
+from quantize_cli.drivers.generation import Generation
 from quantize_cli.errors import InputError
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.edit import input_specs, name_of
@@ -47,8 +48,8 @@ def sizes_of(source: Source) -> dict[str, int]:
 
 def _check_interface(check: Check, other: Source) -> None:
     source = check.source
-    if check.setup.loop in ("causal", "encoder-decoder"):  # The loop fills whatever each takes.
-        if loop_of(other) != check.setup.loop:
+    if isinstance(check.driver, Generation):  # The loop fills whatever each takes.
+        if loop_of(other) is not type(check.driver):
             raise InputError(
                 f"it is a folder with a generation loop, and {other.label} has no such loop. "
                 "Compare it with a folder that was made from the same model."

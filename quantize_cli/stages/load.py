@@ -1,6 +1,5 @@
 """Reading the model and its samples, and finding how it is run and how it is judged."""
 
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -17,16 +16,19 @@ from quantize_cli.data.shaping.towers import tower_inputs
 from quantize_cli.drivers.decoder import cache_windows, is_cache, present_of
 from quantize_cli.drivers.driver import Driver
 from quantize_cli.drivers.generation import Generation
+from quantize_cli.drivers.loops.causal import Causal
 from quantize_cli.drivers.single_call import SingleCall
 from quantize_cli.drivers.state import State, evident_states, named_states
 from quantize_cli.drivers.stream import Streaming
 from quantize_cli.drivers.towers import TowersInOneFile, TowersInTwoFiles, vector_outputs
+from quantize_cli.drivers.user_function import USERS_LOOP
 from quantize_cli.errors import InputError
 from quantize_cli.folder.source import FolderSource, read_folder
 from quantize_cli.graph.edit import input_specs, spec_of
 from quantize_cli.graph.load import Source, read_model
 from quantize_cli.graph.optional_inputs import has_default
-from quantize_cli.graph.parts import is_joined, parts_of
+from quantize_cli.graph.parts import is_joined
+from quantize_cli.hub.download import downloaded
 from quantize_cli.numerics.tensors import TensorSpec
 from quantize_cli.plan.outputs import (
     independent_outputs,
@@ -34,17 +36,22 @@ from quantize_cli.plan.outputs import (
     sigmoid_outputs,
     suppressed_outputs,
 )
+from quantize_cli.recipe.files import is_checkpoint, is_folder, is_hub_name
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.runtime.session import Machine
 from quantize_cli.runtime.versions import check_versions
+from quantize_cli.stages.export import exported
 from quantize_cli.stages.loops import (
+    USERS_INPUTS,
     cache_sizes_of,
     files_of,
     generation_driver,
     loop_of,
-    sample_inputs,
+    models_of,
     user_driver,
 )
+from quantize_cli.stages.own_samples import own_samples, with_scribe
+from quantize_cli.stages.resume import DiskNeed
 from quantize_cli.tasks.choose import HEADLESS, choose_task
 from quantize_cli.tasks.companions import setup_from
 from quantize_cli.tasks.labels.choose import choose_scoring
@@ -67,12 +74,31 @@ def load_model(
     every_file: bool = False,
     unwanted: Collection[Path] = (),
     files: Mapping[str, Path] | None = None,
+    revision: str | None = None,
+    disk: DiskNeed | None = None,
 ) -> Source:
-    """The other arguments are those of `read_folder`."""
-    read = partial(read_model, admit=check_versions)
-    if isinstance(model, Path) and os.path.isdir(model):
-        return read_folder(model, read, every_file, unwanted, files)
-    return read(model)
+    """With `disk`, there must be room for a whole run. The others are those of `read_folder`."""
+
+    def admit(proto: onnx.ModelProto, label: str) -> None:
+        check_versions(proto, label)
+        if disk is not None:
+            disk.admit(proto, label)
+
+    read = partial(read_model, admit=admit)
+    is_name = isinstance(model, Path) and is_hub_name(model)
+    if revision is not None and not is_name:
+        raise InputError(
+            "--revision is for a Hugging Face name, and the model is none. Leave it out."
+        )
+    if not (isinstance(model, Path) and is_folder(model)):
+        return read(model)
+    folder = downloaded(model.as_posix(), revision, every_file) if is_name else model
+    if is_checkpoint(folder):
+        source = exported(folder, str(model), read)
+    else:
+        source = read_folder(folder, read, every_file, unwanted, files)
+    fetched = f"From the Hugging Face hub, at commit {folder.name[:12]}."
+    return replace(source, label=str(model), notes=(*[fetched] * is_name, *source.notes))
 
 
 def workload_for(
@@ -82,9 +108,11 @@ def workload_for(
     recipe: Recipe,
     machine: Machine,
 ) -> Workload:
-    loop = "user" if recipe.task.driver is not None else loop_of(source)
-    parts = parts_of(source.model).values()
-    inputs = sample_inputs(source, loop) if loop else sum(map(input_specs, parts), ())
+    is_users = recipe.task.driver is not None
+    kind, parts = None if is_users else loop_of(source), models_of(source)
+    loop = USERS_LOOP if is_users else kind.loop if kind else None
+    inputs = kind.sample_inputs(parts) if kind else sum(map(input_specs, parts.values()), ())
+    inputs = USERS_INPUTS if is_users else inputs
     outputs = () if loop else tuple(map(spec_of, source.model.graph.outputs))
     context = replace(
         context_for(inputs, outputs, recipe.data, source.path),
@@ -118,11 +146,14 @@ def _of_many_calls(
 ) -> Workload:
     asked = recipe.task
     _refuse_single_call_options(recipe)
-    driver: Driver = (
-        generation_driver(source, context, machine)
-        if asked.driver is None
-        else user_driver(source, asked.driver, machine)
-    )
+    driver: Driver
+    if asked.driver is not None:
+        driver = user_driver(source, asked.driver, machine)
+    elif kind := loop_of(source):
+        driver = generation_driver(kind, source, context, machine)
+    if isinstance(driver, Causal):
+        driver = with_scribe(driver, source, recipe, context)
+        context = replace(context, writer=partial(own_samples, driver, source, recipe, context))
     pools, setup = open_pools(data, eval_data, context), setup_from(context, asked, {})
     task = None
     if (feed := pools.first_feed()) is not None:

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from quantize_cli.data.formats.user_code import line_in, load_function, running
-from quantize_cli.data.preprocess.configs import named_architecture
+from quantize_cli.data.preprocess.configs import model_settings, named_architecture
 from quantize_cli.data.preprocess.tokenizer import Tokenizer
-from quantize_cli.data.sample import Context, Loop, is_embedder
+from quantize_cli.data.sample import Context, is_embedder
 from quantize_cli.drivers.decoder import CacheSizes, cache_windows, is_cache, unknown_inputs
-from quantize_cli.drivers.generation import ENCODER, Generation
+from quantize_cli.drivers.generation import Generation
 from quantize_cli.drivers.greedy import greedy_from
+from quantize_cli.drivers.loops import all_loops
 from quantize_cli.drivers.user_function import SAMPLE, UserFunction
 from quantize_cli.errors import InputError
-from quantize_cli.folder.layouts import GENAI_CONFIG, TOWER_FILES, no_known_loop, onnx_files
+from quantize_cli.folder.layouts import TOWER_FILES, no_known_loop, onnx_files
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.edit import input_specs, name_of
 from quantize_cli.graph.load import Source
@@ -24,42 +25,39 @@ from quantize_cli.numerics.tensors import TensorSpec
 from quantize_cli.runtime.session import Machine, RunError
 from quantize_cli.support.files import read_config
 
-_TOKENS = (TensorSpec("input_ids", np.dtype(np.int64), ("batch", "tokens")),)
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
+USERS_INPUTS = (TensorSpec(SAMPLE, np.dtype(object), (1,)),)
 
 
-def loop_of(source: Source) -> Loop | None:
+def loop_of(source: Source) -> type[Generation] | None:
     """None for a model of one call. Raises InputError for a folder that is neither."""
     if not isinstance(source, FolderSource) or tuple(source.parts) == TOWER_FILES:
         return None
-    models = dict(zip(source.parts, parts_of(source.model).values(), strict=True))
-    decoders = [model for stem, model in models.items() if stem != ENCODER]
+    models = models_of(source)
+    kind = next(x for x in all_loops() if set(x.feeders) < models.keys())
+    decoders = [model for stem, model in models.items() if stem not in kind.feeders]
     inputs = dict.fromkeys(spec.name for x in decoders for spec in input_specs(x))
     outputs = {name_of(value) for x in decoders for value in x.graph.outputs}
     continues = any(map(is_cache, inputs)) or _names_causal(source.path)
     if len(models) == 1 and (is_embedder(source.path) or not continues):
         return None
-    unknown = unknown_inputs(inputs, outputs)
-    if ENCODER not in models:
-        unknown += [name for name in inputs if name.startswith("encoder_")]
-    if unknown or "logits" not in outputs or "input_ids" not in inputs:
-        lack = (
-            f"takes {', '.join(unknown[:4])}" if unknown else "does not turn input_ids into logits"
-        )
+    unknown = [name for name in unknown_inputs(inputs, outputs) if name not in kind.fills]
+    if unknown or "logits" not in outputs or kind.fills[0] not in inputs:
+        turns = f"does not turn {kind.fills[0]} into logits"
+        lack = f"takes {', '.join(unknown[:4])}" if unknown else turns
         cause = f"its decoder {lack}, unlike any loop that quantize knows"
         raise no_known_loop(source.path, onnx_files(source.path), cause)
-    return "encoder-decoder" if ENCODER in models else "causal"
+    return kind
 
 
-def sample_inputs(source: Source, loop: Loop) -> tuple[TensorSpec, ...]:
-    """What the data has to fill. The loop makes every other input."""
-    if loop == "encoder-decoder":
-        return input_specs(parts_of(source.model)[ENCODER])
-    return _TOKENS if loop == "causal" else (TensorSpec(SAMPLE, np.dtype(object), (1,)),)
+def models_of(source: Source) -> dict[str, ir.Model]:
+    return dict(zip(files_of(source), parts_of(source.model).values(), strict=True))
 
 
-def generation_driver(source: Source, context: Context, machine: Machine) -> Generation:
-    config = _model_settings(context) | context.config("generation_config.json")
+def generation_driver(
+    kind: type[Generation], source: Source, context: Context, machine: Machine
+) -> Generation:
+    config = model_settings(context) | context.config("generation_config.json")
     try:
         greedy = greedy_from(config)
     except (TypeError, ValueError, LookupError, AttributeError) as error:
@@ -67,18 +65,16 @@ def generation_driver(source: Source, context: Context, machine: Machine) -> Gen
             f"{source.label}: its configs hold a generation setting that cannot be read "
             f"({error}). Copy config.json and generation_config.json from the export again."
         ) from error
-    if context.loop == "encoder-decoder" and greedy.start is None:
-        raise InputError(
-            f"{source.label}: no decoder_start_token_id says how an answer begins. Put the "
-            "model's generation_config.json or config.json into the folder."
-        )
-    return Generation(
+    driver = kind(
         machine,
         files=files_of(source),
         greedy=greedy,
         decode=_detokenizer(context),
+        config=config,
         cache_sizes=cache_sizes_of(source, context),
     )
+    driver.check_settings(source.label)
+    return driver
 
 
 def user_driver(
@@ -98,23 +94,13 @@ def user_driver(
 
 
 def cache_sizes_of(source: Source, context: Context) -> CacheSizes:
-    config = _model_settings(context)
+    config = model_settings(context)
     sizes = [config.get(key) for key in ("head_size", "head_dim")]
     width, heads = config.get("hidden_size"), config.get("num_attention_heads")
     if isinstance(width, int) and isinstance(heads, int) and heads:
         sizes.append(width // heads)
     head = next((size for size in sizes if isinstance(size, int)), None)
     return CacheSizes(head, cache_windows(source.model))
-
-
-def _model_settings(context: Context) -> dict[str, Any]:
-    """From both kinds of config, with the decoder's own settings at the top level."""
-    settings: dict[str, Any] = {}
-    for config in (context.config("config.json"), context.config(GENAI_CONFIG).get("model")):
-        for section in (config.get("decoder"), config) if isinstance(config, dict) else ():
-            if isinstance(section, dict):
-                settings |= {key: value for key, value in section.items() if value is not None}
-    return settings
 
 
 def _names_causal(folder: Path) -> bool:

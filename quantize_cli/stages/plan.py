@@ -1,10 +1,11 @@
 """Finding the layers, and giving each its first precision."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from quantize_cli.calibrate.growth import growing
 from quantize_cli.plan.choose import first_choices, possible
-from quantize_cli.plan.draft import Draft
+from quantize_cli.plan.draft import ROTATION, Draft
 from quantize_cli.plan.layers import Layer, find_layers
 from quantize_cli.plan.overrides import read_overrides
 from quantize_cli.plan.precisions import PRECISIONS
@@ -29,6 +30,8 @@ def planned(baseline: Baseline, recipe: Recipe, saved: Saved | None, retry: bool
     if PRECISIONS[most_exact := fmt.target.steps[-1]].is_float:
         reasons, spectral = spectral | reasons, {}
     choices = first_choices(model, layers, fmt, reasons)
+    exact = Choice(fmt.eight_bits, "it rotates the residual stream") if baseline.added else None
+    choices |= {name: exact for name in baseline.added if exact and choices[name].spec.blocks}
     included = layers.keys() - reasons
     choices |= {name: Choice(most_exact, why) for name, why in spectral.items() if name in included}
     choices |= _for_any_length(baseline, layers, choices, fmt)
@@ -38,6 +41,7 @@ def planned(baseline: Baseline, recipe: Recipe, saved: Saved | None, retry: bool
     draft = Draft(
         model, layers, choices, excluded, overrides, fmt, baseline.notes, precautions=precautions
     )
+    draft = replace(draft, refinements={ROTATION: baseline.rotated}) if baseline.rotated else draft
     draft.check_overrides()
     return draft
 

@@ -12,17 +12,23 @@ from quantize_cli.errors import ToolError
 from quantize_cli.graph.accelerators import shapes_to_pin, soften_masks, with_shapes
 from quantize_cli.graph.draws import draws_numbers
 from quantize_cli.graph.fusion.attention import with_fused_attention
+from quantize_cli.graph.fusion.plain_attention import with_plain_attention
 from quantize_cli.graph.fusion.spelled_out import join_spelled_out
+from quantize_cli.graph.passes.batched_experts import with_experts_apart
+from quantize_cli.graph.passes.opset import lower_opset
 from quantize_cli.graph.prepare import prepare
 from quantize_cli.numerics.tensors import Feed
+from quantize_cli.plan.layers import find_layers
 from quantize_cli.plan.targets import Format
 from quantize_cli.prune.first_token import keep_first_token_only
 from quantize_cli.prune.tokens import Pruned, prune_tokens
 from quantize_cli.recipe.options import PruneOptions
+from quantize_cli.rescale.rotate import with_rotated_streams
 from quantize_cli.support.lazy import chain
 from quantize_cli.support.progress import log
 from quantize_cli.verify.equivalence import Reference, reference_for
 
+_WEB_OPSET = 21  # transformers.js 3.8 loads no later one.
 _TRAINED = "The model was trained with fake quantization: its own scales were kept."
 _SAME_DRAWS = "Both models were checked on the same random numbers. The written one draws its own."
 
@@ -35,6 +41,10 @@ class Baseline:
     pruned: Pruned | None = None
     keeps_trained_scales: bool = False
     """Whether float weights behind a QuantizeLinear became the integers that it made of them."""
+    rotated: int = 0
+    """The layers whose weights are in a rotated basis."""
+    added: frozenset[str] = frozenset()
+    """The layers that the rotation brought."""
 
     @property
     def doubts(self) -> tuple[str, ...]:
@@ -57,6 +67,8 @@ def prepared(
     baseline = _folded(baseline, fmt)
     if fmt.own_operators:
         baseline = _fused(baseline, fmt)
+    if fmt.target.for_transformers_js:
+        baseline = _for_browsers(baseline)
     model, reference, notes, pruned = baseline.model, baseline.reference, baseline.notes, None
     feed = next(iter(driver.calls(model, every[:1])), None)
     if feed and pruning.prune_tokens is not None:
@@ -74,6 +86,28 @@ def prepared(
     return Baseline(model, reference, notes, pruned and pruned.rewritten(model), trained)
 
 
+def for_four_bits(start: Baseline, rotates: bool) -> Baseline:
+    apart = with_experts_apart(start.model)
+    model, count = with_rotated_streams(apart) if rotates and not start.pruned else (apart, 0)
+    if not count and apart is start.model:
+        return start
+    if not start.reference.agrees(model):
+        note = (
+            "Rotating the weights or parting the experts changed the outputs, so it was left out."
+        )
+        return replace(start, notes=(*start.notes, note))
+    added = frozenset(find_layers(model).keys() - find_layers(apart).keys())
+    return replace(start, model=model, rotated=count, added=added)
+
+
+def _for_browsers(start: Baseline) -> Baseline:
+    model, count = with_plain_attention(start.model)
+    if (lower_opset(model, _WEB_OPSET) or count) and start.reference.agrees(model):
+        note = f"The attention of {count} layers is in plain operators, which are right on WebGPU."
+        return replace(start, model=model, notes=(*start.notes, *[note] * bool(count)))
+    return start
+
+
 def _pinned(start: Baseline, feeds: Sequence[Feed], target: str) -> Baseline:
     shapes = shapes_to_pin(start.model, feeds, target)
     if not shapes:
@@ -86,7 +120,7 @@ def _pinned(start: Baseline, feeds: Sequence[Feed], target: str) -> Baseline:
 
 
 def _fused(start: Baseline, fmt: Format) -> Baseline:
-    # transformers.js 3.8 gives GroupQueryAttention no mask, and a branch would stay in float32.
+    # A branch would stay in float32. For browsers, the fused form is only a step to a leaner one.
     branches = not (fmt.target.for_transformers_js or fmt.half)
     model, count = with_fused_attention(start.model, branches)
     if not count:
@@ -95,7 +129,8 @@ def _fused(start: Baseline, fmt: Format) -> Baseline:
         note = "Fusing the attention changed the float outputs, so it was left as exported."
         return replace(start, notes=(*start.notes, note))
     note = f"The attention of {count} layers is fused, with the same outputs in float."
-    return replace(start, model=model, notes=(*start.notes, note))
+    said = [note] * (not fmt.target.for_transformers_js)
+    return replace(start, model=model, notes=(*start.notes, *said))
 
 
 def _folded(start: Baseline, fmt: Format) -> Baseline:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from quantize_cli.drivers.answers import kept
 from quantize_cli.errors import InputError
+from quantize_cli.plan.choose import small_tables
 from quantize_cli.plan.types import all_float
 from quantize_cli.recipe.resolve import idle_options
 from quantize_cli.recipe.variants import VARIANTS
@@ -56,7 +57,12 @@ def _searched(
         sample = typical(samples.calibration or samples.check)
         start = with_measured_times(start, sample, check.driver.briefly(), effort.tuned_regions)
         start = fastest(start, "--tune measured float compute as faster", 1.02)
-    return allocated(start, runs) if runs and strategy.hold_floor else start
+    if not (runs and strategy.hold_floor):
+        return start
+    draft, mirrors = start.quantizer.draft, start.quantizer.rounder.mirrors
+    smaller = small_tables(draft.layers, mirrors, draft.format)
+    usual = (name for name in smaller if start.choices[name].spec.weight_bits == 8)
+    return allocated(start.with_choices({name: smaller[name] for name in usual}), runs)
 
 
 def analyzed(start: Allocation, baseline: Baseline, check: Check) -> Analysis:

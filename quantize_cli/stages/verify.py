@@ -13,6 +13,7 @@ from quantize_cli.errors import InputError, ToolError
 from quantize_cli.folder.save import StagedFolder
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.draws import draws_numbers
+from quantize_cli.graph.fusion.plain_attention import FUSED
 from quantize_cli.graph.imitations import IMITATED
 from quantize_cli.graph.load import Source
 from quantize_cli.graph.save import Staged
@@ -39,6 +40,10 @@ from quantize_cli.verify.idle_inputs import Doubt
 from quantize_cli.verify.other_inputs import check_other_inputs
 from quantize_cli.verify.shortfalls import with_verdict
 
+_STILL_FUSED = (
+    "Its attention has a form that only onnxruntime's fused kernel takes, which is wrong on some "
+    "WebGPU adapters from 32 tokens. Run it with device 'wasm', or quantize Optimum's export."
+)
 _LEAST_LOSS_MS = 0.05  # Less is lost among the costs of the call itself.
 
 
@@ -124,6 +129,10 @@ def _verified(
         ),
     )
     doubts += map(Doubt, (*baseline.doubts, *allocation.doubts))
+    if fmt.target.for_transformers_js and any(
+        x.op_type in FUSED for x in quantized.model.graph.all_nodes()
+    ):
+        doubts.append(Doubt(_STILL_FUSED))
     return with_verdict(result, quantized.model, doubts, check)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from quantize_cli.emit.provenance import is_made_from, is_own_output
+from quantize_cli.errors import InputError
 from quantize_cli.folder.save import OutputFolder, StagedFolder, output_folder
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.load import Source
@@ -108,6 +109,12 @@ def destination_for(
             refuse_theirs(path, ownership_of(path), _REMEDY)
         yield files
         return
+    names = {part.file.name for part in source.parts.values()}
+    if (for_web or any(variants)) and len(names) < len(source.parts):
+        raise InputError(
+            f"{source.label}: two of its files have one name, and transformers.js wants them all "
+            "in onnx/. Leave out --target web and --variants, or use an export in its layout."
+        )
     is_current = partial(is_made_from, source)
     with output_folder(source, output, is_current, for_web or any(variants)) as folder:
         destination = FolderDestination(folder, output, for_web)

@@ -9,6 +9,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from quantize_cli.errors import printable
+
 T = TypeVar("T")
 
 _SECONDS_APART = 30
@@ -33,7 +35,7 @@ class ProgressLines:
     """For a log. One clock serves all steps, so that many short ones show as one long one does."""
 
     def __init__(self, write: Callable[[str], None]) -> None:
-        self._write, self._last = write, monotonic()
+        self.write, self._last = write, monotonic()
         self._open: list[_Tracked] = []
 
     def follow(self, items: Iterable[T], label: str, total: int | None) -> Iterator[T]:
@@ -45,7 +47,7 @@ class ProgressLines:
                 step.done += 1
                 if monotonic() - self._last >= _SECONDS_APART:
                     self._last = monotonic()
-                    self._write(self._open[0].line())
+                    self.write(self._open[0].line())
         finally:
             self._open.remove(step)
 
@@ -61,3 +63,9 @@ def track(items: Iterable[T], label: str, total: int | None = None) -> Iterable[
         return tqdm(items, desc=label, total=total, leave=False, dynamic_ncols=True)
     lines = show_lines.get()
     return lines.follow(items, label, total) if lines else items
+
+
+def announce(text: str) -> None:
+    """What a user should know before the wait, and not after it."""
+    if lines := show_lines.get():
+        lines.write(printable(text))

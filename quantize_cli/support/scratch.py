@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -49,3 +50,23 @@ class ScratchFile:
                 f"{self.path.parent}: cannot write working files ({error.strerror}). Free some "
                 "space, or point TMPDIR at a folder with room for the samples and twice the model."
             ) from error
+
+
+def scratch_folder() -> Path:
+    """As the user knows it."""
+    return _folder().parents[1]
+
+
+def new_scratch_folder() -> Path:
+    """It stays until the process ends, unless its owner removes it."""
+    (folder := _folder() / f"{os.getpid()}-{next(_serial)}").mkdir()
+    return folder
+
+
+def require_room(label: str, folder: Path, needed: float, setting: str) -> None:
+    there = next(x for x in (folder.absolute(), *folder.absolute().parents) if x.exists())
+    if (free := shutil.disk_usage(there).free) < needed:
+        raise InputError(
+            f"{label}: needs about {needed / 1e9:.1f} GB in {folder}, which has "
+            f"{free / 1e9:.1f} GB free. Free some, or point {setting} at a larger disk."
+        )

@@ -116,6 +116,17 @@ class Judge:
         agreement = Agreement(task.name, task.measure, found.value, found.low, found.high, *counted)
         return agreement, tuple(self._exhibits(task, tallies, answers, places))
 
+    def divergence_by_genre(self, answers: Iterable[Feed]) -> dict[str, float]:
+        """Empty unless the model wrote the samples."""
+        genres = [x.genre for x in self.samples.samples] if isinstance(self.samples, Split) else []
+        if self.task is None or not (genres and all(genres)):
+            return {}
+        pairs = list(zip(genres, self._tallies(answers), strict=True))
+        totals = {x: total_of([y for own, y in pairs if own == x]) for x in dict.fromkeys(genres)}
+        return {
+            str(x): self.task.figures(y).get("KL divergence", math.nan) for x, y in totals.items()
+        }
+
     @property
     def _has_margins(self) -> bool:
         return self.task is not None and self.task.has_margins

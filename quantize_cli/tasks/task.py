@@ -12,9 +12,10 @@ import numpy as np
 
 from quantize_cli.data.preprocess.configs import named_architecture
 from quantize_cli.data.preprocess.embedder import Embedder
-from quantize_cli.data.sample import Context, Loop
+from quantize_cli.data.sample import Context
 from quantize_cli.data.scoring import Scoring
 from quantize_cli.data.sources import Pool
+from quantize_cli.drivers.many_calls import Loop
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel

@@ -23,6 +23,7 @@ from quantize_cli.recipe.task_names import TASK_NAMES
 from quantize_cli.result import DataSummary, Pruning, Result, Size, Speed
 from quantize_cli.runtime.session import Machine, Optimize
 from quantize_cli.runtime.timing import Job, speeds_against_first
+from quantize_cli.support.checkpoint import Checkpoint
 from quantize_cli.support.lazy import Memo, chain, evenly
 from quantize_cli.support.progress import log
 from quantize_cli.tasks.choose import likely_flags
@@ -61,6 +62,7 @@ class Check:
     recipe: Recipe
     shared: Memo = field(default_factory=Memo)
     """The variants of one model share it, so that the float model is run once."""
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
     looks: int = 1
     """How often a gate has been judged on these samples, this time included."""
 
@@ -153,6 +155,7 @@ class Check:
         answers = kept(found)
         places = [sample.where for sample in samples.check.samples]
         agreement, exhibits = judge.verdict(answers, places, self.gates.min_agreement)
+        agreement = agreement and replace(agreement, kl_by_kind=self._by_genre(model, answers))
         doubt = judge.metric and judge.metric.doubt
         result = Result(
             status="ok",
@@ -181,6 +184,13 @@ class Check:
         return (
             result if how == "device" else self._with_calibration_tails(result, model, how, answers)
         )
+
+    def _by_genre(self, model: ir.Model | Path, answers: Sequence[Feed]) -> dict[str, float]:
+        if not self.samples.own_check:
+            return self.trials.judge.divergence_by_genre(answers)
+        fresh = self.trials_on(self.samples.own_check, self.source.model)
+        own = self.shared.once("own trials", lambda: replace(fresh, label="checking its own texts"))
+        return own.judge.divergence_by_genre(own.answers(model, self.final_arithmetic)[0])
 
     def _notes(self, speeds: Sequence[Speed]) -> tuple[str, ...]:
         metric = self.trials.judge.metric

@@ -11,6 +11,7 @@ from quantize_cli.data.formats.tables import LABEL_COLUMNS, Table, read_table
 from quantize_cli.data.formats.text_columns import USUAL_NAMES, text_columns
 from quantize_cli.data.formats.text_files import numbered_lines, read_text
 from quantize_cli.data.sample import Context
+from quantize_cli.drivers.user_function import USERS_LOOP
 from quantize_cli.errors import InputError
 
 
@@ -28,7 +29,7 @@ def read_passages(path: Path, context: Context) -> list[Passage]:
     if suffix == ".txt":
         lines = numbered_lines(read_text(path, context))
         is_table = len(lines) > 1 and all("\t" in line for _, line in lines)
-        if not is_table or context.loop == "user":
+        if not is_table or context.loop is USERS_LOOP:
             context.used.update(["text_column"] * (context.options.text_column == "1"))
             return [Passage(n, (line,)) for n, line in lines]
     passages = _from_json(path, context) if ".json" in suffix else _from_table(path, context)

@@ -33,7 +33,7 @@ class ChatTemplate:
         with reading(path, "a chat template", Exception):
             self._template = environment.from_string(plain, names)
 
-    def render(self, messages: Sequence[Mapping[str, str]], where: str) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], where: str) -> str:
         """A chat that the user had the last word in ends with the start of the answer."""
         asks = messages[-1]["role"] != "assistant"
         try:

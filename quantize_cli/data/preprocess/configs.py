@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from quantize_cli.data.sample import Context
 from quantize_cli.errors import InputError
+from quantize_cli.folder.layouts import GENAI_CONFIG
 from quantize_cli.support.files import read_config
 
 CONFIG = "preprocessor_config.json"
@@ -122,3 +123,14 @@ def two_tower_config(config: Mapping[str, Any]) -> str | None:
     is_plain = not named_architecture(config, "Classification", "Segmentation")
     fits = is_plain and re.fullmatch(r"(\w*clip|siglip)(_?2)?(_(text|vision)_model)?", kind)
     return f"config.json names the model type {kind}" if fits else None
+
+
+def model_settings(context: Context) -> dict[str, Any]:
+    """From both kinds of config, with the decoder's own settings at the top level."""
+    settings: dict[str, Any] = {}
+    for config in (context.config("config.json"), context.config(GENAI_CONFIG).get("model")):
+        own = config if isinstance(config, dict) else {}
+        for section in (own.get("text_config"), own.get("decoder"), own):
+            if isinstance(section, dict):
+                settings |= {key: value for key, value in section.items() if value is not None}
+    return settings

@@ -84,6 +84,14 @@ def _dpt(sizing: Sizing, values: Values) -> Sizing:
     return replace(sizing, rule=rule, multiple=multiple)
 
 
+def _one_tile(sizing: Sizing, values: Values) -> Sizing:
+    """The whole picture, which is the last of its tiles where the processor splits it."""
+    edge = values["max_image_size"].get("longest_edge")
+    if not isinstance(edge, int):
+        raise SizingError("max_image_size")
+    return replace(sizing, rule="exact", edges=(edge, edge))
+
+
 def _untyped(sizing: Sizing, values: Values) -> Sizing:
     if not values["crop_pct"]:
         return sizing
@@ -175,6 +183,10 @@ IMAGE_FAMILIES = (
     _row("Segformer", "segformer upernet", _IMAGENET, size=_square(512)),
     _row("DPT", "dpt depth_anything", _HALVES, _CUBIC, size=_square(384), keep_aspect_ratio=False,
          ensure_multiple_of=1, do_pad=False, size_divisor=None, adjust=_dpt),
+    _row("Idefics3 SmolVLM", "idefics3 smolvlm", _HALVES, _RGB, resample=Resampling.LANCZOS,
+         size={"longest_edge": 1456}, max_image_size={"longest_edge": 364}, do_pad=True,
+         do_image_splitting=True, adjust=_one_tile),
+    _row("Gemma3", "gemma3", _HALVES, _RGB),
 )
 # fmt: on
 

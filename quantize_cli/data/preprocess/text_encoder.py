@@ -28,7 +28,7 @@ class TextEncoder:
         is_masked = "mask" in self._roles.values() and not self._sees_padding
         asked, fixed = options.max_length, fixed_size(ids, -1)
         if options.pad_to is not None:
-            if context.loop == "causal" or fixed not in (None, options.pad_to):
+            if context.continues_text or fixed not in (None, options.pad_to):
                 raise InputError(f"--pad-to does not suit {show_inputs([ids])}. Leave it out.")
             fixed = options.pad_to or None
         elif not (fixed or is_masked or self.is_causal or context.loop):
@@ -119,7 +119,7 @@ def _load_tokenizer(source: Path, context: Context) -> Tokenizer:
 def _is_causal(context: Context, *, closes_text: bool) -> bool:
     """Whether it continues a text. With nothing else to tell, an encoder closes its texts."""
     if context.loop:
-        return context.loop == "causal"
+        return context.continues_text
     if context.splits_pairs or (context.model_path and is_embedder(context.model_path)):
         return False
     architectures = str(context.config("config.json").get("architectures") or "")

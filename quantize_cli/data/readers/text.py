@@ -109,7 +109,7 @@ def _chats(
         )
 
     def sample(index: int) -> Sample:
-        line, messages = chats[index]
+        line, messages, _ = chats[index]
         where = f"{path}, line {line}"
 
         def feed() -> Feed:

@@ -1,5 +1,7 @@
 """Weights in blocks as onnxruntime's own MatMulNBits, and a table that reads the same bytes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -14,7 +16,7 @@ _INTEGER_COMPUTE = 4  # The `accuracy_level` at which the kernel quantizes its i
 
 
 def write_matmul_nbits(writer: Writer, node: ir.Node, layer: Layer, weight: RoundedWeight) -> None:
-    constants = [stored_codes(writer, weight, layer.weight.inputs), _scales(writer, weight)]
+    constants = [stored_codes(writer, weight, layer.weight.inputs), block_scales(writer, weight)]
     inputs, bits = layer.weight.inputs, weight.packed_bits
     if weight.byte_zero == NIBBLES_ZERO:
         # x (16 high + low) = 16 x high + x low, so the input goes in twice.
@@ -61,33 +63,41 @@ def _twice(writer: Writer, x: ir.Value, inputs: int, filled: int) -> ir.Value:
     return writer.op("Concat", whole, whole, axis=-1)
 
 
-def _bytes_again(writer: Writer, pairs: ir.Value, leading: ir.Value, block: int) -> ir.Value:
-    """From gathered rows of nibbles, two in each value, to [..., blocks, bytes]."""
+def _nibbles(writer: Writer, pairs: ir.Value) -> ir.Value:
+    """From bytes, as floats, to their two halves along a new last axis."""
     column = writer.op("Unsqueeze", pairs, np.array([-1]))
     second = writer.op("Floor", writer.op("Mul", column, np.float32(1 / 16)))
     first = writer.op("Sub", column, writer.op("Mul", second, np.float32(16)))
-    shape = writer.op("Concat", leading, np.array([2, -1, block]), axis=0)
-    halves = writer.op("Reshape", writer.op("Concat", first, second, axis=-1), shape)
-    weighed = writer.op("Mul", halves, np.array([16, 1], np.float32).reshape(2, 1, 1))
-    return writer.reduce("ReduceSum", weighed, -3, keepdims=0)
+    return writer.op("Concat", first, second, axis=-1)
 
 
 def rows_of_blocks(
-    writer: Writer, codes: ir.Value, ids: ir.Value, weight: RoundedWeight
+    writer: Writer, codes: ir.Value, ids: ir.Value, weight: RoundedWeight, row: Sequence[int]
 ) -> ir.Value:
     """From the gathered blocks of a table, [..., blocks, bytes], to its float rows."""
     scales = writer.op(
-        "Unsqueeze", writer.op("Gather", _scales(writer, weight), ids), np.array([-1])
+        "Unsqueeze", writer.op("Gather", block_scales(writer, weight), ids), np.array([-1])
     )
     values, leading = writer.to_float(codes), writer.op("Shape", ids)
-    if weight.byte_zero == NIBBLES_ZERO:
-        values = _bytes_again(writer, values, leading, weight.block)
-    blocks = writer.op("Mul", writer.op("Sub", values, np.float32(weight.byte_zero)), scales)
-    width = np.array([weight.scale.shape[1] * weight.block])
-    return writer.op("Reshape", blocks, writer.op("Concat", leading, width, axis=0))
+    zeros: ir.Value | np.generic = np.float32(weight.byte_zero)
+
+    def shaped(x: ir.Value, *last: int) -> ir.Value:
+        return writer.op("Reshape", x, writer.op("Concat", leading, np.array(last), axis=0))
+
+    blocks = weight.scale.shape[1]
+    if weight.zero_point is not None:
+        pairs = writer.to_float(writer.op("Gather", writer.const(weight.zero_point), ids))
+        zeros = shaped(_nibbles(writer, pairs), blocks + blocks % 2, 1)
+        zeros = writer.op("Slice", zeros, np.array([0]), np.array([blocks]), np.array([-2]))
+        values = shaped(_nibbles(writer, values), blocks, weight.block)
+    elif weight.byte_zero == NIBBLES_ZERO:
+        halves = shaped(_nibbles(writer, values), 2, blocks, weight.block)
+        weighed = writer.op("Mul", halves, np.array([16, 1], np.float32).reshape(2, 1, 1))
+        values = writer.reduce("ReduceSum", weighed, -3, keepdims=0)
+    return shaped(writer.op("Mul", writer.op("Sub", values, zeros), scales), *row)
 
 
-def _scales(writer: Writer, weight: RoundedWeight) -> ir.Value:
+def block_scales(writer: Writer, weight: RoundedWeight) -> ir.Value:
     """In two bytes each where that is exact. The runtime widens them as it loads the model."""
     with np.errstate(over="ignore"):
         halved = weight.scale.astype(np.float16)

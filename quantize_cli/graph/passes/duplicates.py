@@ -19,7 +19,8 @@ def merge_duplicates(model: ir.Model) -> None:
         if isinstance(value.const_value, StoredTensor) and not value.is_graph_output()
     ]
     # Nearly all weights differ at a glance, and are never read in full.
-    for similar in _groups(stored, _glance):
+    alike = (x for same in _groups(stored, lambda x: str(x.shape)) for x in same)
+    for similar in _groups(list(alike), _glance):
         for first, *copies in _groups(similar, lambda value: fingerprint(_stored(value))):
             if any(copy.graph is not first.graph for copy in copies):
                 move_initializer(first, model.graph)
@@ -40,5 +41,6 @@ def _stored(value: ir.Value) -> StoredTensor:
 
 
 def _glance(value: ir.Value) -> Hashable:
-    with open(_stored(value).path, "rb") as file:
+    stored = _stored(value).on_disk()
+    with open(stored.path, "rb") as file:
         return value.dtype, str(value.shape), file.read(_GLANCE_BYTES)

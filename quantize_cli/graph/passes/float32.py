@@ -9,6 +9,7 @@ import onnx_ir as ir
 from quantize_cli.graph.edit import Builder, all_values, is_op
 from quantize_cli.graph.passes.interface import hand_over_output
 from quantize_cli.graph.rewrite import assign
+from quantize_cli.graph.store import rewritten
 from quantize_cli.numerics.tensors import Array
 
 _FLOAT = ir.DataType.FLOAT
@@ -16,16 +17,16 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def compute_in_float32(model: ir.Model) -> None:
-    types = _types_to_replace(model)
-    interface = {v: v.type for v in (*model.graph.inputs, *model.graph.outputs) if v.dtype in types}
+def compute_in_float32(model: ir.Model, keeps_interface: bool = True) -> None:
+    types, ports = _types_to_replace(model), (*model.graph.inputs, *model.graph.outputs)
+    interface = {v: v.type for v in ports if v.dtype in types and keeps_interface}
     if not all(isinstance(declared, ir.TensorType) for declared in interface.values()):
         return  # a sequence cannot be cast at the boundary
     if any(is_op(node, "BitCast") for graph in model.graphs() for node in graph):
         return
     for value in all_values(model):
         if value.const_value is not None and value.const_value.dtype in types:
-            assign(value, _as_float32(value.const_value))
+            assign(value, rewritten(value.const_value, _widened))
         elif value.type is not None and value.dtype in types:
             value.type = _retyped(value.type)
     for graph in model.graphs():
@@ -48,9 +49,8 @@ def _is_matrix(tensor: ir.TensorProtocol) -> bool:
     return sum(size > 1 for size in tensor.shape.numpy()) >= 2
 
 
-def _as_float32(tensor: ir.TensorProtocol) -> Array:
-    values = tensor.numpy()
-    if tensor.dtype == ir.DataType.DOUBLE:  # a finite mask must stay finite
+def _widened(values: Array) -> Array:
+    if values.dtype == np.float64:  # a finite mask must stay finite
         values = np.where(np.isinf(values), values, np.clip(values, -_LARGEST, _LARGEST))
     return np.asarray(values, np.float32)
 
@@ -66,7 +66,7 @@ def _retype_attributes(node: ir.Node, types: set[ir.DataType]) -> None:
         if attr.type == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES and attr.value in types:
             node.attributes[name] = ir.AttrInt64(name, _FLOAT)
         elif attr.type == ir.AttributeType.TENSOR and attr.value.dtype in types:
-            node.attributes[name] = ir.AttrTensor(name, ir.Tensor(_as_float32(attr.value)))
+            node.attributes[name] = ir.AttrTensor(name, ir.Tensor(_widened(attr.value.numpy())))
         elif attr.type == ir.AttributeType.TYPE_PROTO and attr.value.type.dtype in types:
             retyped = ir.TypeAndShape(_retyped(attr.value.type), attr.value.shape)
             node.attributes[name] = ir.AttrTypeProto(name, retyped)

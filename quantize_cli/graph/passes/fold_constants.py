@@ -2,13 +2,15 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import attribute, constant, is_constant, is_op, name_of, subgraphs
-from quantize_cli.graph.rewrite import become_constants, operand
+from quantize_cli.graph.rewrite import become_constants, float_constant, operand
+from quantize_cli.graph.store import rewritten
 from quantize_cli.numerics.tensors import Array
 
 # Not here: DequantizeLinear, whose input is a weight that is quantized already; random operators;
@@ -53,8 +55,12 @@ def _is_foldable(node: ir.Node) -> bool:
     )
 
 
-def _evaluate(node: ir.Node, opset: int) -> list[Array] | None:
+def _evaluate(node: ir.Node, opset: int) -> Sequence[Array | ir.TensorProtocol] | None:
     """The node's outputs, unless they cannot or should not be stored."""
+    if is_op(node, "Transpose") and (weight := float_constant(node.inputs[0])):
+        order = attribute(node, "perm") or range(len(weight.shape))[::-1]
+        sizes = [weight.shape.numpy()[axis] for axis in order]
+        return [rewritten(weight, lambda values: values.transpose(order), sizes)]
     feed = {name_of(v): a for v in node.inputs if v is not None and (a := constant(v)) is not None}
     limit = sum(array.nbytes for array in feed.values()) + _FREE_BYTES
     if is_op(node, "ConstantOfShape", "Expand"):  # known without making the result

@@ -13,6 +13,7 @@ from quantize_cli.graph.passes.batched_scan import convert_batched_scans
 from quantize_cli.graph.passes.constants import lift_constants
 from quantize_cli.graph.passes.names import name_everything
 from quantize_cli.graph.passes.retired import replace_retired_operators
+from quantize_cli.graph.rewrite import nodes_of
 
 _CONVERTER_ERRORS = (
     RuntimeError,
@@ -33,6 +34,22 @@ def raise_opset(model: ir.Model, opset: int) -> None:
     name_everything(model)
     lift_constants(model)
     finish_conversion(model, current)
+
+
+def lower_opset(model: ir.Model, opset: int) -> bool:
+    """Where every operator is that old, or has a twin of onnxruntime's. Returns whether it did."""
+    if (current := model.opset_imports[""]) <= opset + 1:
+        return False
+    older = model.clone()
+    for node in nodes_of(older, "RMSNormalization"):
+        node.op_type = "SimplifiedLayerNormalization"
+    try:
+        model.graph = _converted(older, current, opset)
+    except InputError:
+        return False
+    name_everything(model)
+    declare_lowest_versions(model)
+    return True
 
 
 def _converted(model: ir.Model, current: int, opset: int) -> ir.Graph:

@@ -11,6 +11,7 @@ from quantize_cli.data.formats.wording import words_of
 from quantize_cli.data.sample import Context
 from quantize_cli.data.scoring import Scoring
 from quantize_cli.data.sources import Pool
+from quantize_cli.drivers.user_function import USERS_LOOP
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
 from quantize_cli.tasks import decisions
@@ -41,19 +42,19 @@ class Generate(Task[Writing]):
             remedy = "Pass the exported folder, or a --driver that returns text."
             raise wrong_outputs("--task generate", "text", answer, remedy)
         self.outputs = ("text", *(name for name in answer if name != "text"))
-        if setup.loop != "user":
+        if setup.loop is not USERS_LOOP:
             # A KL divergence of about 0.01. Free text still parts at near ties, at any size.
             self.ample_db = 26.0
 
     @classmethod
     def evidence(cls, setup: TaskSetup) -> str | None:
-        if setup.loop == "user":
+        if setup.loop is USERS_LOOP:
             return "the driver returns text" if setup.writes_text else None
-        return "it is an encoder with a decoder" if setup.loop == "encoder-decoder" else None
+        return f"it is {setup.loop.what}" if setup.loop and setup.loop.task == "generate" else None
 
     def read(self, answer: Feed, feed: Feed) -> Sequence[Writing]:
         text = str(answer["text"].item())
-        if self.setup.loop == "user":
+        if self.setup.loop is USERS_LOOP:
             return [Writing(text, None, [y for y in answer.values() if y.dtype.kind == "f"])]
         return [Writing(text, decisions.probabilities(answer["logits"][0], False), ())]
 

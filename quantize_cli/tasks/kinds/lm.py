@@ -12,6 +12,7 @@ from quantize_cli.data.sample import Context, Metric
 from quantize_cli.data.scoring import Scoring
 from quantize_cli.data.selection import Pick
 from quantize_cli.data.sources import Pool
+from quantize_cli.drivers.user_function import USERS_LOOP
 from quantize_cli.errors import InputError
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.result import Panel
@@ -43,25 +44,29 @@ class LanguageModel(Task[Prediction]):
         super().__init__(setup, answer, feed)
         ids = decisions.token_ids(feed)
         expected = "token ids as an input, and logits as batch x tokens x vocabulary"
-        if setup.loop == "encoder-decoder":
+        if setup.loop and setup.loop.task == "generate":
             remedy = "Use --task generate, which reports the next token and the KL divergence too."
             raise wrong_outputs("--task lm", "a causal language model", answer, remedy)
         if ids is None:
             raise wrong_outputs("--task lm", expected, answer)
 
+        generates = setup.loop is not None and setup.loop is not USERS_LOOP
+
         def fits(y: Array) -> bool:
             shaped = y.ndim == 3 and len(y) == len(ids)
-            shaped = shaped and (setup.loop == "causal" or y.shape[1] in (1, ids.shape[1]))
+            shaped = shaped and (generates or y.shape[1] in (1, ids.shape[1]))
             return y.dtype.kind == "f" and shaped and y.shape[2] > ids.max()
 
         self.outputs = (self.first_output(answer, fits, expected),)
         self._already = decisions.are_probabilities(answer[self.outputs[0]])
-        self.predicts_every_token = answer[self.outputs[0]].shape[1] >= max(ids.shape[1], 2)
+        only_answers = generates and not (setup.loop and setup.loop.continues_text)
+        predicted = 0 if only_answers else answer[self.outputs[0]].shape[1]
+        self.predicts_every_token = predicted >= max(ids.shape[1], 2)
 
     @classmethod
     def evidence(cls, setup: TaskSetup) -> str | None:
         if setup.loop is not None:
-            return "it is a causal language model" if setup.loop == "causal" else None
+            return f"it is {setup.loop.what}" if setup.loop.task == "lm" else None
         return setup.architecture("ForCausalLM", "LMHeadModel")
 
     def suggestion(self, answer: Feed, feed: Feed) -> str | None:
