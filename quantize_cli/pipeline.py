@@ -43,6 +43,7 @@ def _start(job: Job) -> tuple[Baseline, Allocation]:
     if recipe.format.precision.blocks:
         # Only error feedback, which needs real samples, gains from a rotation.
         rotates = bool(recipe.effort.rounding_rows and samples.fit and not samples.synthetic)
+        rotates = rotates and not (job.setup.loop and job.setup.loop.task == "generate")
         rotates = job.saved.rotated if job.saved else rotates
         key = "for 4 bits", recipe.format.opset, rotates
         baseline = job.shared.once(key, partial(for_four_bits, baseline, rotates))

@@ -32,6 +32,12 @@ def shortest_timings(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path_factory):
+    """Checkpoints stay out of the user's home."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True)
 def same_draws(request):
     """What a module's generator gives a test must not depend on the tests that ran before it."""
     if random := getattr(request.module, "RNG", None):

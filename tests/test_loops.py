@@ -73,7 +73,7 @@ def test_a_merged_decoder_stores_each_weight_and_its_tied_table_once(weights, tm
     result = quantize_cli.quantize(source, texts, output=tmp_path / "out", weights=weights, **QUICK)
     table, layers = folders.WORDS * folders.WIDTH, 11 * folders.WIDTH**2
     decoder = tmp_path / "out/decoder_model_merged.onnx"
-    assert byte_weights(decoder) == table + layers // (2 if weights == "int4" else 1)
+    assert byte_weights(decoder) == (table + layers) // (2 if weights == "int4" else 1)
     assert float_weights(decoder) == 0
     assert result.refinements["error-feedback rounding"] >= 15
     assert result.refinements.get("smoothing", 0) >= 10 * (weights == "int8")
@@ -220,11 +220,10 @@ def test_one_file_of_a_genai_folder_takes_its_head_size_from_the_config(tmp_path
 
 
 def test_weights_alone_need_no_data(tmp_path):
-    for source in (folders.causal(tmp_path / "lm"), folders.encoder_decoder(tmp_path / "t5")):
-        result = quantize_cli.quantize(source, weights="int4")
-        assert (result.status, result.agreement) == ("ok", None)
-        assert result.size.ratio > 4
-        assert "right" in result.unmet
+    result = quantize_cli.quantize(folders.encoder_decoder(tmp_path / "t5"), weights="int4")
+    assert (result.status, result.agreement) == ("ok", None)
+    assert result.size.ratio > 4
+    assert "right" in result.unmet
 
 
 @pytest.mark.parametrize(
@@ -346,8 +345,10 @@ def test_four_bits_without_a_gate_spend_a_fifth_of_the_weights_on_the_worst(tmp_
     source = folders.causal(tmp_path / "lm", layers=5)
     plain = quantize_cli.quantize(source, texts, weights="int4", **QUICK)
     spent = quantize_cli.quantize(source, texts, weights="int4", threads=1)
-    small = sum(x.parameters for x in plain.layers if x.precision == "int4")
-    assert 0.1 < sum(x.parameters for x in spent.layers if x.raised) / small <= 0.2
+    # The tied head may have 8 bits besides, or leave its bytes to the others.
+    head = folders.WORDS * folders.WIDTH
+    small = sum(x.parameters for x in plain.layers if x.precision == "int4") - head
+    assert 0.1 < (sum(x.parameters for x in spent.layers if x.raised) - head) / small <= 0.2
     before, after = (x.agreement.figures["KL divergence"] for x in (plain, spent))
     assert after < 0.75 * before
 

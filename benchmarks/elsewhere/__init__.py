@@ -8,6 +8,7 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from benchmarks.workspace import ROOT, FeedFolder, write_feeds
 from quantize_cli.numerics.tensors import Array, Feed
 
 ARM = ROOT / ".venv/runtimes/arm"
+VULKAN = ROOT / ".venv/runtimes/vulkan"
 _NEOVERSE_N1 = """\
 Features\t: fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm asimddp
 CPU implementer\t: 0x41
@@ -89,6 +91,23 @@ def openvino(model: Path, feeds: Sequence[Feed]) -> Outputs:
 
 def web(model: Path, feeds: Sequence[Feed]) -> Outputs:
     return browser.run([model], feeds)[0].outputs
+
+
+def webgpu(model: Path, feeds: Sequence[Feed]) -> Outputs:
+    with tempfile.TemporaryDirectory() as name:
+        write_feeds(folder := Path(name), feeds)
+        settings = {
+            "VK_ICD_FILENAMES": str(next(VULKAN.glob("share/vulkan/icd.d/lvp*.json"))),
+            "LD_LIBRARY_PATH": str(VULKAN / "lib"),
+            "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1",
+            "ORT_DISABLE_TELEMETRY": "1",
+        }
+        command = [sys.executable, "-P", Path(__file__).with_name("on_webgpu.py"), model, folder]
+        subprocess.run(command, env=os.environ | settings, check=True)
+        return [list(answer.values()) for answer in FeedFolder(folder)]
+
+
+HAS_WEBGPU = VULKAN.is_dir() and importlib.util.find_spec("onnxruntime_ep_webgpu") is not None
 
 
 def reference(model: Path, feeds: Sequence[Feed]) -> Outputs:

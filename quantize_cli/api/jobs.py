@@ -9,6 +9,7 @@ import onnx
 from quantize_cli.data.sample import DataSource
 from quantize_cli.errors import InputError
 from quantize_cli.folder.source import FolderSource
+from quantize_cli.graph.edit import weight_count
 from quantize_cli.graph.load import Source
 from quantize_cli.job import Job
 from quantize_cli.plan.targets import TARGETS
@@ -20,6 +21,9 @@ from quantize_cli.runtime.session import Machine
 from quantize_cli.stages.load import load_model, workload_for
 from quantize_cli.stages.loops import loop_of
 from quantize_cli.stages.resume import DiskNeed
+
+_WEIGHTS_TIMES_SAMPLES = 6.4e10
+_LEAST_SAMPLES = 48
 
 
 def checked_recipe(given: Mapping[str, object]) -> Recipe:
@@ -68,6 +72,9 @@ def recipe_for(source: Source, given: Mapping[str, object], is_variant: bool = F
     if recipe.task.driver is not None or not (kind := loop_of(source)):
         return recipe
     named = {name: value for name, value in given.items() if value is not None}
-    defaults = {"form": fastest_form(recipe.options), "samples": kind.loop.samples}
-    recipe = adapted(checked_recipe(defaults | named))
-    return for_loop(recipe, kind.loop.trial_samples)
+    # The larger the model, the dearer each sample.
+    affordable = min(_WEIGHTS_TIMES_SAMPLES / weight_count(source.model) / kind.loop.samples, 1)
+    samples = max(round(affordable * kind.loop.samples), _LEAST_SAMPLES)
+    defaults = {"form": fastest_form(recipe.options), "samples": samples}
+    recipe, (verdict, ranking) = adapted(checked_recipe(defaults | named)), kind.loop.trial_samples
+    return for_loop(recipe, (verdict, max(round(affordable * ranking), 2)))

@@ -101,7 +101,7 @@ def divided(pools: Pools, choose_scoring: ChooseScoring, *, has_task: bool) -> S
             [], in_order(*grouped(spread(pool.samples, context, _TIMING_SAMPLES))), True
         )
     elif pool.samples[0].genre:
-        chosen = own_selection(pool.samples, context)
+        chosen = own_selection(pool.samples, context, options.is_gated)
     else:
         chosen = hold_out(pool.samples, context, has_task)
     scoring = None if pool.synthetic else choose_scoring(pool, context, evaluates=False)

@@ -22,7 +22,7 @@ HOLD_OUT_ONE_IN = 8  # More steady the verdict, and leave fewer to calibrate.
 HOLD_OUT_AT_MOST = 32  # More narrow an SQNR little, and each costs two runs.
 _HALVE_FROM = 4  # For a gate, which needs evidence, and for sequences, which have many steps.
 _ENOUGH_TO_CALIBRATE = 32  # A task or a gate takes up to half of the others.
-_OWN_CHECK_ONE_IN = 4
+_CHECK_ONE_TEXT_IN = 4
 _CACHE_BYTES = 1 << 30
 _LIST = 8  # Documents of one query. More give more pairs, from fewer queries.
 _LEAST_TO_CHOOSE, _MOST_TO_CHOOSE = 4, 64
@@ -60,20 +60,22 @@ def hold_out(samples: Sequence[Sample], context: Context, counts_events: bool = 
     if counts_events or is_dear:
         enough = _ENOUGH_TO_CALIBRATE // (_LIST if context.in_lists else 1)
         count = min(len(groups) // 2, max(len(groups) - enough, len(groups) // 4))
+    if context.continues_text and not is_dear:  # Each token is evidence.
+        count = len(groups) // _CHECK_ONE_TEXT_IN
     if counts_events and context.options.is_gated:  # A count proves little on few samples.
         count = max(count, len(groups) - 2 * _ENOUGH_TO_CALIBRATE)
     check, calibration = _parted(picks, groups[: max(count, 2)])
     return Selection(in_order(calibration), in_order(check), held_out=True)
 
 
-def own_selection(samples: Sequence[Sample], context: Context) -> Selection:
+def own_selection(samples: Sequence[Sample], context: Context, is_gated: bool = False) -> Selection:
     """Of texts that the model wrote, genre by genre. Each genre has its share on both sides."""
     picks = [
         replace(_pick(samples, 0, n), group=f"own {n}", original=n) for n in range(len(samples))
     ]
     if len(picks) < _HALVE_FROM:
         return _nothing_held_out(picks, f"there are under {_HALVE_FROM} samples", context)
-    count = len(picks) // (2 if context.options.is_gated else _OWN_CHECK_ONE_IN)
+    count = len(picks) // (2 if is_gated else _CHECK_ONE_TEXT_IN)
     check, calibration = _parted(picks, evenly(_groups(picks), count))
     return Selection(calibration, check, held_out=True)
 

@@ -74,6 +74,14 @@ class Driver(ABC):
         opened = partial(Session, machine=self.machine, optimize=optimize)
         return opened(part).run if isinstance(part, Path) else by_blocks(part, opened)
 
+    @property
+    def can_resume(self) -> bool:
+        """Whether a sample is one call, so that `resumed` can answer it from any block on."""
+        return False
+
+    def resumed(self, rest: ir.Model, calls: Sequence[Feed], optimize: Optimize) -> Iterator[Feed]:
+        return self.answers(rest, calls, optimize)
+
     def length(self, sample: Feed) -> int:
         """How many of the tapping pass's feeds the sample makes."""
         return 1

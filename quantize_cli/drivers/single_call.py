@@ -27,6 +27,10 @@ class SingleCall(OneSession):
     def briefly(self) -> Self:
         return replace(self, in_blocks=True)
 
+    @property
+    def can_resume(self) -> bool:
+        return True
+
     def answer(self, session: Session, sample: Feed) -> Feed:
         return {name: y for name, y in session.run(sample).items() if name not in self.buffers}
 

@@ -16,7 +16,7 @@ Specs = Mapping[str, TensorSpec]
 _TIME = re.compile("seq|time|len|frame|step|token", re.IGNORECASE)
 _PLACES = ("position_ids", "cache_position")
 _MASKS = ("attention_mask", "decoder_attention_mask")
-_SECOND_TURN = 4  # Tokens.
+_SECOND_TURN, _SHORT = 4, 24  # Tokens.
 
 
 def batch_axis(spec: TensorSpec, values: Array) -> int | None:
@@ -82,6 +82,13 @@ def resized(feed: Feed, axes: Mapping[str, int], length: int) -> Feed:
         if name in _PLACES and axis == values.ndim - 1:
             changed[name] = values[..., :1] + np.arange(length, dtype=values.dtype)
     return changed
+
+
+def shortened(feed: Feed, specs: Specs) -> Feed:
+    for axes in lengths_of(feed, specs):
+        name, axis = next(iter(axes.items()))
+        feed = resized(feed, axes, min(feed[name].shape[axis], _SHORT))
+    return feed
 
 
 def later_steps(prompt: Feed, run: Callable[[Feed], Feed | None]) -> list[Feed]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.calibrate.ranges import Ranges
@@ -14,10 +15,12 @@ from quantize_cli.emit.ort_cpu.hard_activations import write_hard_activations
 from quantize_cli.emit.ort_cpu.key_bias import key_biases
 from quantize_cli.emit.ort_cpu.residuals import keep_residuals_apart
 from quantize_cli.emit.writer import Writer
-from quantize_cli.graph.edit import remove_unused
+from quantize_cli.graph.edit import constant, name_of, remove_unused
 from quantize_cli.graph.rewrite import operand
+from quantize_cli.graph.store import StoredTensor
 from quantize_cli.plan.attention import find_attentions
 from quantize_cli.plan.layers import Layer
+from quantize_cli.plan.operators import WEIGHTED
 from quantize_cli.plan.types import Plan, RoundedLayer
 
 
@@ -52,4 +55,21 @@ def emit(
         if any(choice.spec.is_integer for choice in plan.choices.values()):
             keep_residuals_apart(writer, layers)
     remove_unused(model)
+    if ranges.format.own_operators and ranges.format.precision.blocks:
+        _halve_exact_constants(writer, model)
     return model
+
+
+def _halve_exact_constants(writer: Writer, model: ir.Model) -> None:
+    """Such as the rotary angles of a float16 export. The runtime widens them as it loads."""
+    floats = (x for x in model.graph.initializers.values() if x.dtype == ir.DataType.FLOAT)
+    for value in [x for x in floats if isinstance(x.const_value, StoredTensor)]:
+        if all(x.op_type not in WEIGHTED for x in value.consumers()) and not value.is_graph_input():
+            exact = constant(value)
+            assert exact is not None
+            with np.errstate(over="ignore"):
+                halved = exact.astype(np.float16)
+            if np.array_equal(halved, exact):
+                widened = writer.before(model.graph[0]).to_float(writer.const(halved))
+                value.replace_all_uses_with(widened)
+                del model.graph.initializers[name_of(value)]

@@ -118,6 +118,12 @@ def input_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
     return tuple(spec_of(value) for value in model.graph.inputs if not has_default(value))
 
 
+def weight_count(model: ir.Model) -> int:
+    """At least 1."""
+    tensors = (x.const_value for graph in model.graphs() for x in graph.initializers.values())
+    return sum(tensor.size for tensor in tensors if tensor is not None) or 1
+
+
 def remove_unused(model: ir.Model) -> None:
     """Drop the nodes and initializers that no output depends on."""
     for graph in reversed(list(model.graphs())):

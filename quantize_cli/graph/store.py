@@ -81,10 +81,10 @@ class DerivedTensor(StoredTensor):
         written = _written.pop(self, None) or StoredTensor(
             self.dtype, self.shape, lambda file: np.ascontiguousarray(self.numpy()).tofile(file)
         )
-        earlier = list(_written)
-        while earlier and self.nbytes + sum(x.nbytes for x in earlier) > _DERIVED_BYTES:
-            _written.pop(earlier.pop(0), None)
-        _written[self] = written
+        _written[self], room = written, _DERIVED_BYTES
+        for tensor in reversed(list(_written)):
+            if (room := room - (tensor.length or 0)) < 0 and tensor is not self:
+                _written.pop(tensor, None)
         return written
 
 

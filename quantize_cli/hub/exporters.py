@@ -98,7 +98,9 @@ class Exporter(NamedTuple):
         return importlib.util.find_spec(self.module.partition(".")[0]) is not None
 
     def export(self, weights: Safetensors, output: Path) -> None:
-        run_offline(["-m", self.module, *self.arguments(weights, output)], output.parent)
+        # Exporters write their arguments into the file, which must hold no path of this machine.
+        arguments = self.arguments(weights, Path(output.name))
+        run_offline(["-m", self.module, *arguments], output.parent)
         for file in list_files(weights.folder):  # Exporters drop some, and loaders need them.
             copy = output / file.relative_to(weights.folder)
             is_weights = file.parent == weights.folder and ".safetensors" in file.name
@@ -114,18 +116,18 @@ class Exporter(NamedTuple):
 def _mobius(weights: Safetensors, output: Path) -> Sequence[object]:
     provider, kind = ("cuda", "f16") if weights.in_half else ("cpu", "f32")
     how = "--ep", provider, "--dtype", kind, "--runtime", "ort-genai"
-    return "build", "--config", weights.folder, *how, output
+    return "build", "--config", weights.folder.name, *how, output
 
 
 def _builder(weights: Safetensors, output: Path) -> Sequence[object]:
     provider, kind = ("cuda", "fp16") if weights.in_half else ("cpu", "fp32")
     how = "-e", provider, "-p", kind, "--extra_options", "hf_token=false", "hf_remote=false"
-    return "-i", weights.folder, "-o", output, *how
+    return "-i", weights.folder.name, "-o", output, *how
 
 
 def _optimum(weights: Safetensors, output: Path) -> Sequence[object]:
     how = "--task", weights.task, "--library-name", "transformers"
-    return "export", "onnx", "--model", weights.folder, *how, output
+    return "export", "onnx", "--model", weights.folder.name, *how, output
 
 
 EXPORTERS = (
@@ -137,7 +139,7 @@ EXPORTERS = (
 
 
 def run_offline(arguments: Sequence[object], folder: Path) -> None:
-    """Python, in an empty folder, so that it imports nothing that lies beside the user."""
+    """Python, which imports nothing from the folder that it runs in."""
     quiet = {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1", "PYTHONSAFEPATH": "1"}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],

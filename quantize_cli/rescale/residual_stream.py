@@ -24,7 +24,7 @@ _BY_VALUE = ("Add", "Mul", "Div", "Sqrt", "Reciprocal", "Pow", "Cast", "Max")
 
 
 @dataclass
-class Stream:
+class Residual:
     values: set[ir.Value] = field(default_factory=set)
     writers: list[ir.Node] = field(default_factory=list)
     """Dense layers and tables."""
@@ -39,7 +39,7 @@ class Stream:
     """Whether nothing else reads it."""
 
 
-def streams_of(model: ir.Model, layers: Mapping[str, Layer]) -> Iterator[Stream]:
+def streams_of(model: ir.Model, layers: Mapping[str, Layer]) -> Iterator[Residual]:
     seen: set[ir.Value] = set()
     for node in list(model.graph.all_nodes()):
         is_norm = _gain_place(node) is not None or _is_mean_square(node)
@@ -49,13 +49,13 @@ def streams_of(model: ir.Model, layers: Mapping[str, Layer]) -> Iterator[Stream]
             yield stream
 
 
-def after_gain(node: ir.Node, layers: Mapping[str, Layer]) -> Stream:
+def after_gain(node: ir.Node, layers: Mapping[str, Layer]) -> Residual:
     """What reads a norm's result."""
     return _grown(node.outputs[0], layers, backwards=False)
 
 
-def _grown(start: ir.Value, layers: Mapping[str, Layer], backwards: bool) -> Stream:
-    stream, pending, joined = Stream(), [start], set[ir.Node]()
+def _grown(start: ir.Value, layers: Mapping[str, Layer], backwards: bool) -> Residual:
+    stream, pending, joined = Residual(), [start], set[ir.Node]()
 
     def join(node: ir.Node) -> None:
         if node in joined:

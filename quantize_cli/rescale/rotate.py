@@ -11,14 +11,14 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.graph.edit import Builder, is_op, name_of, remove_unused
-from quantize_cli.graph.passes.duplicates import merge_duplicates
+from quantize_cli.graph.parts import is_joined
 from quantize_cli.graph.rewrite import constant_operand, operand
 from quantize_cli.graph.store import rewritten
 from quantize_cli.numerics.rotation import spread_out
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.layers import Layer, find_layers, layer_of
 from quantize_cli.plan.tied_weights import table_mirrors
-from quantize_cli.rescale.residual_stream import Stream, after_gain, streams_of
+from quantize_cli.rescale.residual_stream import Residual, after_gain, streams_of
 
 _MOST_ADDED = 2  # Layers for one stream: where it begins, and where it ends.
 _LEAST_NORMS = 3  # With fewer it is no stack of layers.
@@ -27,22 +27,23 @@ _LEAST_NORMS = 3  # With fewer it is no stack of layers.
 def with_rotated_streams(source: ir.Model) -> tuple[ir.Model, int]:
     """A copy, and the number of layers whose weights were rotated."""
     model = source.clone()
-    layers, build, count = find_layers(model), Builder(model), 0
+    layers, count = find_layers(model), 0
+    if any(layer.follows for layer in layers.values()):  # Two branches share their weights.
+        return source, 0
     streams = [x for x in streams_of(model, layers) if x.is_sealed and len(x.gains) >= _LEAST_NORMS]
     mirrors = table_mirrors(layers) if streams else {}
     for stream in streams:
-        count += _rotate(stream, layers, mirrors, build)
-    if count:
-        remove_unused(model)
-        if any(layer.follows for layer in layers.values()):
-            merge_duplicates(model)
-            remove_unused(model)
+        count += _rotate(model, stream, layers, mirrors)
+    remove_unused(model)
     return model, count
 
 
 def _rotate(
-    stream: Stream, layers: Mapping[str, Layer], mirrors: Mapping[str, str], build: Builder
+    model: ir.Model, stream: Residual, layers: Mapping[str, Layer], mirrors: Mapping[str, str]
 ) -> int:
+    build = Builder(model)
+    if is_joined(model):  # A table in another file is stored apart in any case.
+        mirrors = {n: x for n, x in mirrors.items() if x.partition("/")[0] == n.partition("/")[0]}
     after = {use: after_gain(use[0], layers) for use in stream.gains}
     tied = {use for use, x in after.items() if any(node.name in mirrors for node in x.readers)}
     unsealed = {use for use, x in after.items() if not x.is_sealed}
@@ -77,9 +78,10 @@ def _rotate(
         turned = add_layer(value, spread_out(np.eye(width, dtype=np.float32)))
         for node, index in uses:
             node.replace_input_with(index, turned)
+    ones = build.at_end(model.graph).const(np.ones(width, np.float32))
     for (node, index), following in after.items():
         gain, use = constant_operand(node, index), (node, index)
-        node.replace_input_with(index, build.before(node).const(np.ones_like(gain)))
+        node.replace_input_with(index, ones)
         if use in tied or use in unsealed:
             back = spread_out(np.diag(gain), 0)
             matrix = spread_out(back) if use in tied else back

@@ -110,7 +110,7 @@ class CostTable:
         return tuple(
             FrontierPoint(
                 closeness_db + decibels(own[HARM], x[HARM]) * (x is not own),
-                float(self._in_float[TIME] / x[TIME]) if x[TIME] else 1.0,
+                float(self._in_float[TIME] / x[TIME]) if x[TIME] and self._in_float[TIME] else 1.0,
                 round(x[SIZE] * self._units[SIZE]),
                 x is own,
             )

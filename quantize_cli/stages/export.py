@@ -40,7 +40,7 @@ _PROBE_TOKENS = 48
 def exported(source: Path, label: str, read: Callable[[Path], Source]) -> FolderSource:
     """The export lies among the working files, for as long as its model lives."""
     work = new_scratch_folder()
-    weights = Safetensors.linked(source, work / "safetensors", is_embedder(source))
+    weights = Safetensors.linked(source, work / "checkpoint", is_embedder(source))
     if weights.config.get("quantization_config"):
         raise InputError(f"{label}: its weights are quantized already. Give the float model.")
     suited = [x for x in EXPORTERS if x.suits(weights) and x.is_installed]
@@ -61,9 +61,7 @@ def exported(source: Path, label: str, read: Callable[[Path], Source]) -> Folder
         try:
             found = _tried(exporter, weights, work / f"export-{number}", read)
         except ExportFailure as error:
-            failures.append(
-                f"{exporter.name}: {str(error).replace(str(weights.folder), label).rstrip('.')}."
-            )
+            failures.append(f"{exporter.name}: {str(error).rstrip('.')}.")
             shutil.rmtree(work / f"export-{number}", ignore_errors=True)
         else:
             weakref.finalize(found.model.graph, shutil.rmtree, work, ignore_errors=True)

@@ -94,7 +94,7 @@ def load_model(
         return read(model)
     folder = downloaded(model.as_posix(), revision, every_file) if is_name else model
     if is_checkpoint(folder):
-        source = exported(folder, str(model), read)
+        source = exported(folder, str(model), partial(read_model, admit=check_versions))
     else:
         source = read_folder(folder, read, every_file, unwanted, files)
     fetched = f"From the Hugging Face hub, at commit {folder.name[:12]}."

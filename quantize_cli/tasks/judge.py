@@ -124,7 +124,8 @@ class Judge:
         pairs = list(zip(genres, self._tallies(answers), strict=True))
         totals = {x: total_of([y for own, y in pairs if own == x]) for x in dict.fromkeys(genres)}
         return {
-            str(x): self.task.figures(y).get("KL divergence", math.nan) for x, y in totals.items()
+            str(x): float(self.task.figures(y).get("KL divergence", math.nan))
+            for x, y in totals.items()
         }
 
     @property

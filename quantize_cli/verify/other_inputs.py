@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from quantize_cli.drivers import variations
 from quantize_cli.drivers.answers import as_arrays
+from quantize_cli.drivers.decoder import is_cache
 from quantize_cli.errors import ToolError
 from quantize_cli.graph.draws import with_fixed_draws
 from quantize_cli.graph.edit import input_specs
@@ -80,7 +81,9 @@ class _Pair:
     def check(self, calls: Sequence[Feed], others: Sequence[Feed]) -> Iterator[Doubt]:
         """From the first calls that two samples make to this file."""
         feed = calls[0]
-        self._batches("a batch", feed, others[0])
+        if len(calls) == 1 and any(map(is_cache, feed)):  # The logits of a long text are dear.
+            calls, others = ([variations.shortened(x[0], self.specs)] for x in (calls, others))
+        self._batches("a batch", calls[0], others[0])
         steps, more = (
             [*filter(variations.is_step, some[1:])] or variations.later_steps(some[0], self._exact)
             for some in (calls, others)
@@ -89,7 +92,7 @@ class _Pair:
             self._batches("a batch's next token", steps[0], more[0])
             count = min(len(steps), len(more))
             turns = [variations.second_turn(some[:count]) for some in (steps, more)]
-            self._require("a second turn", turns[0], [feed, steps[0]])
+            self._require("a second turn", turns[0], [calls[0], steps[0]])
             self._batches("a batch's second turn", *turns)
         for axes in variations.lengths_of(feed, self.specs):
             name, axis = next(iter(axes.items()))
@@ -144,7 +147,7 @@ class _Pair:
         for name, y in exact.items():
             if y.dtype.kind != "f" or y.shape != found[name].shape or not self._is_judged(name):
                 continue
-            counts = np.abs(y) < HUGE
+            counts = np.abs(y) < np.float64(HUGE)
             if mask is not None and mask.ndim == 2 and not mask.all():
                 # Padded places hold anything, and only here is it known where those are.
                 if y.ndim == 3 and len(y) == len(mask) and y.shape[1] <= mask.shape[1]:
@@ -195,7 +198,7 @@ def _keeps_first_half(one: Array, other: Array, strictly: bool = False) -> bool:
     if one.dtype.kind != "f" or one.shape != other.shape or not one.size:
         return not strictly
     with np.errstate(invalid="ignore"):
-        peak = np.abs(one).max(where=np.abs(one) < HUGE, initial=0)
+        peak = np.abs(one).max(where=np.abs(one) < np.float64(HUGE), initial=0)
         apart = np.abs(one - other) > (0 if strictly else _SAME * peak)
     halves = (np.split(apart, 2, axis) for axis, size in enumerate(one.shape) if size % 2 == 0)
     kept = (not first.any() and second.any() for first, second in halves)

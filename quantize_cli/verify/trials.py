@@ -11,7 +11,6 @@ import onnx_ir as ir
 from quantize_cli.data.sample import Metric, Split
 from quantize_cli.drivers.answers import kept
 from quantize_cli.drivers.driver import Driver, unusable_sample
-from quantize_cli.drivers.single_call import SingleCall
 from quantize_cli.graph.draws import draws_numbers
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.prune.replay import replaying, with_decisions
@@ -48,7 +47,7 @@ class Trials:
     def can_resume(self) -> bool:
         """Whether the rest of a model gives the answers, from the inputs of any of its blocks."""
         is_plain = not (self._louder or self.decisions or draws_numbers(self.reference))
-        return is_plain and isinstance(self.driver, SingleCall)
+        return is_plain and self.driver.can_resume
 
     def answers(
         self,
@@ -59,7 +58,9 @@ class Trials:
     ) -> tuple[Iterator[Feed], list[Louder]]:
         """To all the samples or the first `count`, and to louder ones."""
         exact = self._exact  # First, since a generation loop follows the model that answers first.
-        feeds = feeds or self._decided[: count and count + len(self._louder)]
+        if feeds and isinstance(model, ir.Model):
+            return self.driver.resumed(model, feeds, how), []
+        feeds = self._decided[: count and count + len(self._louder)]
         model = model if isinstance(model, Path) else replaying(model, self.decisions)
         found = self.driver.answers(model, feeds, how, self.label)
         return found, [Louder(*x, exact[i], next(found)) for i, x in enumerate(self._louder)]

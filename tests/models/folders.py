@@ -16,6 +16,10 @@ TEMPLATE = (
     "{% for m in messages %}{{ 'w7' if m.role == 'user' else 'w8' }} {{ m.content }} {% endfor %}"
     "{% if add_generation_prompt %}w8{% endif %}"
 )
+SIDE, FEATURES, PICTURE = 16, 4, 9
+PICTURE_TEMPLATE = TEMPLATE.replace(
+    "{{ m.content }}", "{% for part in m.content %}{{ part.text or 'w9' }} {% endfor %}"
+)
 
 
 class Graph:
@@ -102,12 +106,15 @@ class Graph:
         onnx.save(model, path, save_as_external_data=bool(data), location=data)
 
 
-def causal(folder, file="model.onnx", layers=2, second_half_first=False, adapter=False):
+def causal(
+    folder, file="model.onnx", layers=2, second_half_first=False, adapter=False, embeds=False
+):
     """As Optimum exports a Llama: plain attention, rotary positions and a tied head."""
     g = Graph()
-    ids, real, places = (
-        g.input(n, INT, "batch", n + "_length")
-        for n in ("input_ids", "attention_mask", "position_ids")
+    first = ("inputs_embeds", FLOAT) if embeds else ("input_ids", INT)
+    ids = g.input(*first, "batch", "input_ids_length", *[WIDTH] * embeds)
+    real, places = (
+        g.input(n, INT, "batch", n + "_length") for n in ("attention_mask", "position_ids")
     )
     seen = g.causal_mask(g.length("past_key_values.0.key", 2), ids)
     seen = g.op("And", seen, g.op("Unsqueeze", g.op("Equal", real, np.int64(1)), [1, 2]))
@@ -120,7 +127,8 @@ def causal(folder, file="model.onnx", layers=2, second_half_first=False, adapter
         turned = g.op("Concat", g.op("Neg", first if second_half_first else second), first, axis=-1)
         return g.op("Add", g.op("Mul", x, cos), g.op("Mul", turned, sin))
 
-    x = g.embed(ids)
+    g.weight("table", WORDS, WIDTH, gain=4)
+    x = ids if embeds else g.embed(ids)
     for n in range(layers):
         h, cached = g.norm(x), []
         for part in ("key", "value"):
@@ -151,7 +159,7 @@ def causal(folder, file="model.onnx", layers=2, second_half_first=False, adapter
     return with_configs(folder, config={"architectures": ["LlamaForCausalLM"], "eos_token_id": END})
 
 
-def genai(folder, window=None):
+def genai(folder, window=None, attention=()):
     """Fused operators, external data, and a cache whose head size only the config gives."""
     g, own = Graph(), {"domain": "com.microsoft"}
     ids, real = (g.input(n, INT, "batch", n + "_length") for n in ("input_ids", "attention_mask"))
@@ -163,6 +171,7 @@ def genai(folder, window=None):
     )
     shape = "batch", KV_HEADS, "past", "kv_cache_dim"
     pasts = [g.input(f"past_key_values.0.{part}", FLOAT, *shape) for part in ("key", "value")]
+    angles = np.outer(range(300), 0.7 ** np.arange(SIZE // 2))
     outs = ["mixed", "present.0.key", "present.0.value"]
     g.op(
         "GroupQueryAttention",
@@ -172,7 +181,9 @@ def genai(folder, window=None):
         *pasts,
         last,
         total,
+        *[np.cos(angles), np.sin(angles)] * ("do_rotary" in attention),
         out=outs,
+        **dict(attention),
         num_heads=HEADS,
         kv_num_heads=KV_HEADS,
         **own,
@@ -195,6 +206,73 @@ def genai(folder, window=None):
     g.save(folder / "model.onnx", data="model.onnx.data")
     decoder = {"filename": "model.onnx", "head_size": SIZE}
     return with_configs(folder, genai_config={"model": {"decoder": decoder, "eos_token_id": [END]}})
+
+
+def vision_language(folder, for_genai=False):
+    """In the layout of transformers.js, or of genai, whose table also puts the features in."""
+    names = ["onnx/vision_encoder", "onnx/embed_tokens", "onnx/decoder_model_merged"]
+    names = [f"{x}/model" for x in ("vision", "embedding", "decoder")] if for_genai else names
+    g = Graph()
+    pixels = g.input("pixel_values", FLOAT, "batch", "pictures", 3, SIDE, SIDE)
+    shown = g.input("pixel_attention_mask", TensorProto.BOOL, "batch", "pictures", SIDE, SIDE)
+    pixels = g.op("Mul", pixels, g.op("Unsqueeze", g.op("Cast", shown, to=FLOAT), [2]))
+    patches = g.dense(g.op("Reshape", pixels, [-1, FEATURES, 192]), "patches", rows=192)
+    g.output(
+        g.op("Identity", g.feed_forward(patches, "vision"), out="image_features"),
+        "all",
+        FEATURES,
+        WIDTH,
+    )
+    g.save(folder / f"{names[0]}.onnx")
+    g = Graph()
+    x = g.embed(ids := g.input("input_ids", INT, "batch", "tokens"))
+    if for_genai:
+        features = g.input("image_features", FLOAT, "features", WIDTH)
+        places = g.op("Transpose", g.op("NonZero", g.op("Equal", ids, np.int64(PICTURE))))
+        x = g.op(
+            "ScatterND", x, g.op("Slice", places, [0], g.op("Shape", features, end=1)), features
+        )
+    g.output(g.op("Identity", x, out="inputs_embeds"), "batch", "tokens", WIDTH)
+    g.save(folder / f"{names[1]}.onnx")
+    causal(folder, f"{names[2]}.onnx", embeds=True)
+    (folder / "chat_template.jinja").write_text(PICTURE_TEMPLATE)
+    sections = {x.partition("/")[0]: {"filename": f"{x}.onnx"} for x in names}
+    return with_configs(
+        folder,
+        config={"image_token_id": PICTURE, "text_config": {"eos_token_id": END}},
+        preprocessor_config={"image_processor_type": "SiglipImageProcessor", "size": SIDE},
+        **({"genai_config": {"model": sections}} if for_genai else {}),
+    )
+
+
+def with_bytes_as_tokens(folder):
+    """A tokenizer that spells any text, and a chat template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    letters = ["<pad>", "<start>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({x: n for n, x in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+def in_type(file, kind):
+    """With every float of the model in 16 bits."""
+    model = onnx.load(file)
+    for tensor in (x for x in model.graph.initializer if x.data_type == FLOAT):
+        values = numpy_helper.to_array(tensor).clip(-6e4, 6e4)
+        tensor.CopyFrom(
+            numpy_helper.from_array(
+                values.astype(helper.tensor_dtype_to_np_dtype(kind)), tensor.name
+            )
+        )
+    for port in (x.type.tensor_type for x in (*model.graph.input, *model.graph.output)):
+        port.elem_type = kind if port.elem_type == FLOAT else port.elem_type
+    for attribute in (x for node in model.graph.node for x in node.attribute if x.name == "to"):
+        attribute.i = kind if attribute.i == FLOAT else attribute.i
+    onnx.save(model, file)
 
 
 def _decoder(g, cached, prefix=""):
@@ -345,12 +423,16 @@ def session(path):
     return onnxruntime.InferenceSession(path, options)
 
 
+def cache_type(loaded):
+    return np.float16 if any("float16" in x.type for x in loaded.get_inputs()) else np.float32
+
+
 def prompt_logits(path, ids, mask=None):
     """Of a causal model, in one call with an empty cache."""
     loaded, ids = session(path), np.atleast_2d(ids)
     mask = np.ones_like(ids) if mask is None else mask
     known = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clip(0)}
-    empty = np.zeros((len(ids), KV_HEADS, 0, SIZE), np.float32)
+    empty = np.zeros((len(ids), KV_HEADS, 0, SIZE), cache_type(loaded))
     return loaded.run(["logits"], {x.name: known.get(x.name, empty) for x in loaded.get_inputs()})[
         0
     ]
@@ -360,11 +442,12 @@ def turn_logits(path, turns, more=()):
     """Of a causal model at each real token. Each turn is a batch of ids, in which 0 is padding."""
     loaded, mask, found = session(path), np.zeros((len(turns[0]), 0), int), []
     names = [x.name for x in loaded.get_inputs() if x.name.startswith("past")]
-    cache = dict.fromkeys(names, np.zeros((len(mask), KV_HEADS, 0, SIZE), np.float32))
+    cache = dict.fromkeys(names, np.zeros((len(mask), KV_HEADS, 0, SIZE), cache_type(loaded)))
     for ids in turns:
         mask = np.hstack([mask, ids > 0])
         places = (mask.cumsum(1) - 1).clip(0)[:, -ids.shape[1] :]
-        feed = {"input_ids": ids, "attention_mask": mask, "position_ids": places}
+        known = {"input_ids": ids, "attention_mask": mask, "position_ids": places}
+        feed = {x.name: known[x.name] for x in loaded.get_inputs() if x.name in known}
         wanted = ["logits", *(name.replace("past_key_values", "present") for name in names)]
         logits, *presents = loaded.run(wanted, feed | cache | dict(more))
         cache = dict(zip(names, presents, strict=True))

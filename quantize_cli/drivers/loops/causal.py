@@ -84,8 +84,17 @@ class Causal(Generation):
     ) -> Iterator[Feed]:
         if not self._goes_by_blocks(model):
             return super().answers(model, samples, optimize, label)
-        run = Pass(self._whole_calls(model, samples), self.machine, label, optimize=optimize)
-        return filter(None, run.through(model, {"logits": "logits"}, lambda *given: given[-1]))
+        return self.resumed(model, self._whole_calls(model, samples), optimize, label)
+
+    @property
+    def can_resume(self) -> bool:
+        return self.scribe is not None
+
+    def resumed(
+        self, rest: ir.Model, calls: Sequence[Feed], optimize: Optimize, label: str | None = None
+    ) -> Iterator[Feed]:
+        run = Pass(calls, self.machine, label, optimize=optimize)
+        return filter(None, run.through(rest, {"logits": "logits"}, lambda *given: given[-1]))
 
     def tapping(
         self,

@@ -24,7 +24,7 @@ def placeholder_in(config: Mapping[str, object]) -> int | None:
 
 
 class VisionLanguage(Generation):
-    loop = Loop("a vision-language model", "lm", samples=64, trial_samples=(10, 3))
+    loop = Loop("a vision-language model", "lm", samples=48, trial_samples=(10, 3))
     file_sets = ((VISION, EMBEDDING, "decoder_model_merged"), (VISION, EMBEDDING, "decoder_model"))
     feeders = (VISION, EMBEDDING)
     fills = ("inputs_embeds", "input_ids")

@@ -12,7 +12,8 @@ from tests.data.support import load, spec, write
 
 DYNAMIC = (spec("pixel_values", "n", 3, "h", "w"),)
 SHAPES = [(48, 48), (37, 91), (120, 67), (23, 160), (301, 64), (64, 65), (200, 333)]
-CLASSES = [name for row in IMAGE_FAMILIES for name in row.classes.split()]
+TILED = ["Idefics3", "SmolVLM"]
+CLASSES = [name for row in IMAGE_FAMILIES for name in row.classes.split() if name not in TILED]
 
 
 def box(height, width):
@@ -98,6 +99,17 @@ def assert_alike(theirs, pictures, folder, inputs=DYNAMIC):
 
 def configure(folder, **config):
     write(folder / "preprocessor_config.json", json.dumps(config))
+
+
+@pytest.mark.parametrize("name", TILED)
+def test_a_picture_that_is_split_into_tiles_gives_the_one_of_its_whole(tmp_path, name):
+    """They resize twice, so only a smooth picture comes out alike."""
+    coarse = np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
+    Image.fromarray(coarse).resize((300, 200), Image.BICUBIC).save(path := tmp_path / "a.png")
+    configure(tmp_path, image_processor_type=f"{name}ImageProcessor")
+    feed = load(path, DYNAMIC, model=tmp_path / "model.onnx").calibration[0]
+    tiles = processor(f"{name}ImageProcessorPil")(Image.open(path))["pixel_values"][0]
+    np.testing.assert_allclose(feed["pixel_values"][0], tiles[-1], atol=0.03)
 
 
 @pytest.mark.parametrize(("name", "settings"), [*((name, {}) for name in CLASSES), *VARIANTS])
