@@ -37,6 +37,12 @@ COLUMNS = {
     "Largest difference": "{difference:.2g}",
     "MB": "{MB:.1f}",
     "KL": "{KL:.4f}",
+    **{
+        x: f"{{KL, {x.lower()}:.4f}}"
+        for x in ("Prose", "Code", "Other languages", "One tile", "Five tiles")
+    },
+    **{x: f"{{{x}:.3g}}" for x in ("Printed", "On the CPU", "On WebGPU")},
+    "Unbacked MB": "{unbacked_mb:,.0f}",
     "Same next token": "{same next token %:.1f}%",
     "Changed words": "{changed words %:.1f}%",
     "Wrong words": "{wrong words %:.1f}%",

@@ -291,6 +291,25 @@ SUITES = {
         ("MB", "KL", "Same next token", "Prompt", "Each token", *COST),
         _listings("folders", "smollm2 large", "exports"),
     ),
+    "chat": Suite(
+        (
+            "MB",
+            "Prose",
+            "Code",
+            "Other languages",
+            "One tile",
+            "Five tiles",
+            "Prompt",
+            "Each token",
+            "Unbacked MB",
+            *COST,
+        ),
+        _listings("chat", "named large wide smolvlm", "exports"),
+    ),
+    "webgpu": Suite(
+        ("MB", "Printed", "On the CPU", "On WebGPU"),
+        _listings("chat", "webgpu-minilm webgpu-smollm2", "exports"),
+    ),
     "runtimes": Suite(
         ("Printed dB", "Measured dB", "Smaller", *FIGURES),
         _listings("elsewhere", "qnn arm web openvino reference variants", "sources"),

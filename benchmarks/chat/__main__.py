@@ -25,18 +25,29 @@ class Case(NamedTuple):
     score: Callable[[Folders], Iterator[Record]]
 
 
-def _chat(model: object, export: str, data: Path, exports: Path) -> Case:
+def _chat(model: object, export: str, data: Path, exports: Path, **tokens: int) -> Case:
     beside = {"float": exports / export, "genai k-quant": exports / f"{export}-k-quant"}
     texts = texts_by_kind(data, exports / "udhr")
-    return Case([model, "--weights", "int4"], beside, partial(scores.chat_models, texts=texts))
+    return Case(
+        [model, "--weights", "int4"], beside, partial(scores.chat_models, texts=texts, **tokens)
+    )
 
 
 def named(data: Path, exports: Path, work: Path) -> Case:
-    return _chat("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-genai", data, exports)
+    return _chat(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "smollm2-genai",
+        data,
+        exports,
+        at_once=352,
+        cached=32,
+    )
 
 
 def large(data: Path, exports: Path, work: Path) -> Case:
-    return _chat(exports / "smollm2-1.7b-genai", "smollm2-1.7b-genai", data, exports)
+    return _chat(
+        exports / "smollm2-1.7b-genai", "smollm2-1.7b-genai", data, exports, at_once=156, cached=4
+    )
 
 
 def wide(data: Path, exports: Path, work: Path) -> Case:

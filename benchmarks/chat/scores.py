@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from tokenizers import Tokenizer
 
 from benchmarks.folders.loops import Decoder, model_file
-from benchmarks.folders.scores import AT_ONCE, CACHED, Folders, language_speeds
+from benchmarks.folders.scores import Folders, language_speeds
 from benchmarks.jobs.job import session
 from benchmarks.workspace import Record
 from quantize_cli.numerics.tensors import Array
@@ -24,13 +24,15 @@ def divergence(exact: Sequence[Array], found: Sequence[Array]) -> float:
     return float((np.exp(ours) * (ours - theirs)).sum(axis=1).mean())
 
 
-def chat_models(folders: Folders, texts: Mapping[str, Sequence[str]]) -> Iterator[Record]:
+def chat_models(
+    folders: Folders, texts: Mapping[str, Sequence[str]], at_once: int, cached: int
+) -> Iterator[Record]:
     tokenizer, exact = _tokenizer(folders), {}
     speeds = language_speeds(folders, tokenizer.encode(texts["prose"][0]).ids)
     for title, folder in folders.items():
         model, row = Decoder(folder), {"file": title}
         for kind, some in texts.items():
-            found = [model.fed(tokenizer.encode(x).ids[: AT_ONCE + CACHED], AT_ONCE) for x in some]
+            found = [model.fed(tokenizer.encode(x).ids[: at_once + cached], at_once) for x in some]
             row[f"KL, {kind}"] = divergence(exact.setdefault(kind, found), found)
         yield row | speeds[title]
 

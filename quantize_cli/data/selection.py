@@ -77,7 +77,9 @@ def own_selection(samples: Sequence[Sample], context: Context, is_gated: bool = 
         return _nothing_held_out(picks, f"there are under {_HALVE_FROM} samples", context)
     count = len(picks) // (2 if is_gated else _CHECK_ONE_TEXT_IN)
     check, calibration = _parted(picks, evenly(_groups(picks), count))
-    return Selection(calibration, check, held_out=True)
+    # Rounding holds back the last rows, which must not be all of one genre.
+    mixed = [calibration[place] for place in _shuffled(len(calibration), 0)]
+    return Selection(mixed, check, held_out=True)
 
 
 def apart_from(samples: Sequence[Sample], check: Sequence[Pick], context: Context) -> Selection:
@@ -113,7 +115,7 @@ def fit_and_choose(calibration: Sequence[Pick], counts_events: bool) -> tuple[li
 
     Ranges come from all of them: two numbers cannot be fitted to a sample.
     """
-    groups = _groups(calibration)
+    groups = _groups(sorted(calibration, key=lambda pick: pick.sample.genre or ""))
     count = len(groups) // (3 if counts_events else HOLD_OUT_ONE_IN)
     count = min(max(count, _LEAST_TO_CHOOSE), _MOST_TO_CHOOSE)
     chosen = set(evenly(groups, count) if len(groups) >= 3 * _LEAST_TO_CHOOSE else ())

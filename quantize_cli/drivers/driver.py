@@ -9,6 +9,7 @@ from typing import ClassVar, Self, TypeAlias
 
 import onnx_ir as ir
 
+from quantize_cli.blocks.cut import is_large
 from quantize_cli.blocks.run import by_blocks
 from quantize_cli.drivers.answers import as_arrays
 from quantize_cli.drivers.tapping import Pass
@@ -23,6 +24,7 @@ from quantize_cli.support.progress import track
 Opener: TypeAlias = Callable[[ir.Model | Path], Session]
 Calls: TypeAlias = Mapping[str, Sequence[Feed]]
 _RECORDED_CALLS = 16  # Of each sequence.
+_BYTES = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT4, ir.DataType.INT4)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,11 @@ class Driver(ABC):
     def open(self, part: ir.Model | Path, optimize: Optimize) -> Callable[[Feed], Feed]:
         """A function that makes one call to one of `parts`."""
         opened = partial(Session, machine=self.machine, optimize=optimize)
-        return opened(part).run if isinstance(part, Path) else by_blocks(part, opened)
+        if isinstance(part, Path) or not is_large(part):
+            return opened(part).run
+        # Each block is opened for one call, which does not repay the packing of float weights.
+        is_float = not any(x.dtype in _BYTES for x in part.graph.initializers.values())
+        return by_blocks(part, partial(opened, packs=not is_float))
 
     @property
     def can_resume(self) -> bool:

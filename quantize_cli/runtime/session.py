@@ -83,8 +83,11 @@ class Session:
         *,
         save_optimized: tuple[Path, Path] | None = None,
         side_by_side: bool = False,
+        packs: bool = True,
     ) -> None:
         options = _session_options(machine, optimize, save_optimized)
+        if optimize == "fused" or not packs:
+            options.add_session_config_entry("session.disable_prepacking", "1")
         # A pattern is one more block for each run at once, beside what the first runs left.
         options.enable_mem_pattern = not side_by_side
         if optimize in IMITATED and not isinstance(model, Path):
@@ -141,7 +144,6 @@ def _session_options(
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if optimize == "fused":
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        options.add_session_config_entry("session.disable_prepacking", "1")
     if optimize in ("exact", *IMITATED):
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     if save_optimized is not None:

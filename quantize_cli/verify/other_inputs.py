@@ -168,7 +168,8 @@ class _Pair:
 
     def _loss(self, what: str, feed: Feed, origins: Sequence[Feed]) -> float | None:
         """The SQNR of an output that is ruined on this feed, and not on those it was made from."""
-        suspects = {n: x for n, x in self._powers(what, feed).items() if _db(*x) < _RUINED_DB}
+        lost_db = min(_RUINED_DB, self.usual_db - _FAR_WORSE_DB)
+        suspects = {n: x for n, x in self._powers(what, feed).items() if _db(*x) < lost_db}
         usual = [self._powers("a sample", origin) for origin in origins if suspects]
         for name, (signal, noise) in suspects.items():
             known = [powers[name] for powers in usual if name in powers]
