@@ -49,6 +49,8 @@ def check_writes(
     options: Options,
     settings: Mapping[str, object],
 ) -> None:
+    if isinstance(model, Path) and not (os.path.lexists(model) or is_folder(model)):
+        return  # Reading the model will say so, which is the better message.
     written = [Use(path, "a statistics file") for path in options.stats]
     written += [Use(destination, "the output")] if isinstance(destination, Path) else []
     refuse_overwriting(written, [model] if isinstance(model, Path) else [], settings)
@@ -87,6 +89,7 @@ def kept_result(job: Job, output: Path, files: Mapping[str, Path] | None = None)
         result = run_comparison(job, existing)
     if result.status != "ok":
         return None
+    job.check.checkpoint.clear()
     return dataclasses.replace(result, status="skipped", output=str(output))
 
 

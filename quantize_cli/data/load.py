@@ -257,7 +257,7 @@ def _briefly(remarks: Sequence[str], most: int = 12) -> tuple[str, ...]:
 
 
 def _no_data(context: Context) -> InputError:
-    model = context.model_path
+    model = context.named or context.model_path
     folder = Path(DEFAULT_FOLDER) / (stem_of(model) if model else "")
     compares = context.options.compares
     wanted = "are no samples to compare on" if compares else "is no calibration data"

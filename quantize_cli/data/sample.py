@@ -124,6 +124,8 @@ class Context:
     """The files of the texts that its towers got last, which serve pictures that come with none."""
     loop: Loop | None = None
     """The kind of job, if it has many calls. `inputs` are then those of its first."""
+    named: Path | None = None
+    """The model as the user named it, which for a download or an export is not `model_path`."""
     writer: Callable[[int, bool], Sequence[Sample]] | None = None
     """Has the model write so many samples, by genre. Unless they are needed, it may write none."""
 

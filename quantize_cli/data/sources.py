@@ -81,7 +81,7 @@ def default_folders(models: Sequence[Path]) -> list[Path]:
 
 def open_default(context: Context) -> Pool | None:
     """The model's own folder under calibration_data, or else the loose files there."""
-    model = context.model_path
+    model = context.named or context.model_path
     roots = default_folders([model] if model else [])
     places = [(root / stem_of(model), True) for root in roots] if model else []
     for folder, nested in places + [(root, False) for root in roots]:

@@ -17,7 +17,6 @@ from quantize_cli.graph import protos
 from quantize_cli.graph.external import ExternalData
 from quantize_cli.graph.maps import refuse_map_inputs, set_map_types_aside
 from quantize_cli.graph.optional_inputs import meant_to_be_fed, set_defaults_aside
-from quantize_cli.graph.passes.constants import lift_constants
 from quantize_cli.graph.passes.float32 import compute_in_float32
 from quantize_cli.graph.piecewise import merge_fields
 from quantize_cli.graph.unpack import unpack
@@ -150,7 +149,6 @@ def _to_ir(proto: onnx.ModelProto, external: ExternalData) -> ir.Model:
         for x in (*model.graph.inputs, *model.graph.initializers.values())
     ):
         # The CPU has no kernels for it, and numpy no type in which to feed it.
-        lift_constants(model)
         compute_in_float32(model, keeps_interface=False)
     if not in_order:
         model.graph.sort()

@@ -10,13 +10,10 @@ from types import ModuleType
 from quantize_cli.errors import InputError
 from quantize_cli.folder.layouts import float_files, known_files, listed
 from quantize_cli.graph.load import external_files
+from quantize_cli.hub.exporters import SETTINGS
 from quantize_cli.support.progress import announce, track
 from quantize_cli.support.scratch import require_room
 
-_COMPANION = re.compile(
-    r"[^/]+\.(json|txt|jinja|model|spm|md)|(LICEN[CS]E|NOTICE)[^/]*|\d+_\w+/[^/]+\.(json|safetensors)"
-)
-"""Configs, tokenizers and terms, and the modules of sentence-transformers. Never code."""
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _LARGEST_COMPANION = 100 << 20
 _PATIENCE_S = 30
@@ -61,7 +58,7 @@ class _Repository:
                 f"code when they are read. It holds {listed(list(map(Path, self._sizes)))}."
             )
         small = (x for x, size in self._sizes.items() if size < _LARGEST_COMPANION)
-        self._fetch(list(filter(_COMPANION.fullmatch, small)))
+        self._fetch(list(filter(SETTINGS.fullmatch, small)))
         try:
             files = (float_files if every_file else known_files)(self._folder, graphs).values()
         except InputError as error:
@@ -109,9 +106,8 @@ def _explaining(name: str, revision: str | None, hub: ModuleType) -> Iterator[No
     except Exception as error:  # Each release has another HTTP library, with errors of its own.
         status, start = _status_of(error), f"{name}: no such path, and the Hugging Face hub"
         if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            cause = (
-                "offers no model of that name. Check it or, if it is private, run `hf auth login`."
-            )
+            asked = "of that name" + f" at revision {revision}" * bool(revision)
+            cause = f"offers no model {asked}. Check it or, if it is private, run `hf auth login`."
         elif isinstance(error, OSError) and error.filename:
             start, cause = (
                 f"{name}: its download",

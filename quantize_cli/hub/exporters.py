@@ -4,20 +4,24 @@ Each runs in a process of its own, offline, on a folder that holds no code and n
 """
 
 import importlib.util
-import json
 import os
+import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantize_cli.folder.layouts import GENAI_CONFIG
+from quantize_cli.folder.companions import companions_of
 from quantize_cli.support.files import list_files, read_config
 
-_SETTINGS = (".json", ".txt", ".jinja", ".model", ".spm", ".md", "")
+SETTINGS = re.compile(
+    r"[^/]+\.(json|txt|jinja|model|spm|md)|(LICEN[CS]E|NOTICE)[^/]*"
+    r"|\d+_\w+/[^/]+\.(json|safetensors)"
+)
+"""Configs, tokenizers and terms, and the modules of sentence-transformers. Never code."""
 _TASKS = {
     # Optimum's, by the end of an architecture's name.
     "ForCausalLM": "text-generation-with-past",
@@ -50,15 +54,18 @@ class Safetensors:
     is_embedder: bool
 
     @classmethod
-    def linked(cls, source: Path, folder: Path, is_embedder: bool) -> "Safetensors":
-        """A view of the source with only its weights and settings."""
-        config = read_config(source / "config.json")
-        for file in list_files(source):
-            if file.suffix in (*_SETTINGS, ".safetensors"):
-                (link := folder / file.relative_to(source)).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
-                link.symlink_to(file.absolute())
+    def linked(
+        cls, source: Path, folder: Path, is_embedder: bool, unwanted: Collection[Path]
+    ) -> "Safetensors":
+        """A view of the source with only its weights and settings, and no samples."""
+        config, (companions, _) = (
+            read_config(source / "config.json"),
+            companions_of(source, (), (), unwanted),
+        )
+        weights = (x.relative_to(source) for x in source.glob("*.safetensors*"))
+        for file in {*weights, *(x for x in companions if SETTINGS.fullmatch(x.as_posix()))}:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).symlink_to((source / file).absolute())
         return cls(folder, config, is_embedder)
 
     @property
@@ -107,10 +114,6 @@ class Exporter(NamedTuple):
             if not is_weights and not (file.name == "config.json" and copy.exists()):
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy)
-        if (path := output / GENAI_CONFIG).exists():
-            config = read_config(path)
-            config["model"]["decoder"].setdefault("session_options", {})["provider_options"] = []
-            path.write_text(json.dumps(config, indent=2))
 
 
 def _mobius(weights: Safetensors, output: Path) -> Sequence[object]:

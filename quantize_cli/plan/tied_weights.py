@@ -14,7 +14,6 @@ from quantize_cli.plan.types import Choices, RoundedLayer, RoundedWeight, Tie
 
 _LEAST_DB = 24.0
 """A table that the layer's integers give less exactly than this keeps its own."""
-_FOR_A_BIT_DB = 4.0
 _ROWS = 2048  # Enough to fit a factor for each column, without reading the whole table.
 
 
@@ -32,7 +31,10 @@ def table_mirrors(layers: Mapping[str, Layer]) -> dict[str, str]:
 
 
 def tie_tables(
-    layers: Mapping[str, Layer], choices: Choices, rounded: dict[str, RoundedLayer]
+    layers: Mapping[str, Layer],
+    mirrors: Mapping[str, str],
+    choices: Choices,
+    rounded: dict[str, RoundedLayer],
 ) -> dict[str, RoundedLayer]:
     tables = [
         layers[name]
@@ -46,8 +48,11 @@ def tie_tables(
                 factors, sqnr_db = _fit(table, found)
                 spec = choices[table.name].spec
                 fits = spec.weight_bits == 8 or choices[name].spec == spec
-                fewer_bits = max(8 - choices[name].spec.weight_bits, 0)
-                if fits and sqnr_db >= _LEAST_DB - _FOR_A_BIT_DB * fewer_bits:
+                # A true mirror's 4 bits are far less exact, and the search weighs that.
+                is_mirror = mirrors.get(name) == table.name and not choices[table.name].pinned
+                if fits and (
+                    sqnr_db >= _LEAST_DB or (is_mirror and choices[name].spec.weight_bits < 8)
+                ):
                     is_half = other.weights[0].codes.dtype == ir.DataType.FLOAT16
                     tie = Tie(name, None if is_half and np.allclose(factors, 1, 1e-3) else factors)
                     rounded[table.name] = replace(rounded[table.name], tie=tie, sqnr_db=sqnr_db)

@@ -63,9 +63,8 @@ class Rounder:
         work = ordered_map(lambda key: self._resumed(*key), missing, self.threads)
         outcomes = track(work, "rounding", len(missing)) if len(missing) > 1 else work
         self.done |= zip(missing, list(outcomes), strict=True)
-        return tie_tables(
-            self.layers, choices, {key[0]: self._fitting(*same[key], ranges) for key in keys}
-        )
+        rounded = {key[0]: self._fitting(*same[key], ranges) for key in keys}
+        return tie_tables(self.layers, self.mirrors, choices, rounded)
 
     def _resumed(self, name: str, precision: PrecisionSpec) -> RoundedLayer:
         layer = self.layers[name]

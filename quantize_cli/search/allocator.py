@@ -8,7 +8,6 @@ import numpy as np
 from quantize_cli.graph.save import size_on_disk
 from quantize_cli.numerics.affine import decibels
 from quantize_cli.plan.costs import time_of
-from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.search.cost_table import HARM, NEAR_ENOUGH, CostTable, offers_of
 from quantize_cli.search.harm import HarmMeter, guessed
 from quantize_cli.search.options import DB_FOR_TIME, MODEL_OPTIONS
@@ -30,16 +29,9 @@ def allocated(start: Allocation, runs: Runs, blocks: int | None = None) -> Alloc
     recipe, is_analysis, given = runs.check.recipe, blocks is not None, start
     start = start if is_analysis else _with_model_options(start, runs)
     share, gates = recipe.strategy.raisable_share, recipe.gates
-    steps = recipe.format.steps
-    if share is not None:
-        steps = tuple(
-            x for x in steps if PRECISIONS[x].weight_bits == 8 and not PRECISIONS[x].is_integer
-        )
     has_limits = (gates.max_size, gates.min_speedup) != (None, None)
     reason = "as accurate as the limits allow" if has_limits else runs.goal.reason
-    offers = offers_of(start, steps, reason, None if share is None else 1)
-    if share is not None:
-        offers = {n: x[: 1 + (x[0].spec.weight_bits < 8)] for n, x in offers.items()}
+    offers = offers_of(start, reason, only_to_8_bits=share is not None)
     measures = is_analysis or has_limits or runs.excess(start) > 1
     meter = HarmMeter(start, offers, runs)
     harms = meter.measured(blocks or recipe.effort.blocks) if measures else guessed(start)

@@ -1,7 +1,7 @@
 """Each layer's options with their harm, time and size, and the points of their frontier."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,17 +28,19 @@ _RUNG = 1e-6  # Of the time. No step is free, so that of two equal ones the lowe
 NEAR_ENOUGH = 1.07  # Times the least harm, or 0.3 dB.
 
 
-def offers_of(
-    start: Allocation, precisions: Sequence[str], reason: str, most: int | None = None
-) -> Offers:
-    """With `most`, only so many of the finer precisions that suit a layer."""
+def offers_of(start: Allocation, reason: str, only_to_8_bits: bool = False) -> Offers:
     draft = start.quantizer.draft
 
     def finer(name: str, now: Choice) -> Iterator[Choice]:
-        higher = (x for x in precisions if PRECISIONS[x].rank > now.spec.rank and not now.pinned)
+        higher = (
+            x for x in draft.format.steps if PRECISIONS[x].rank > now.spec.rank and not now.pinned
+        )
         usable = (x for x in higher if possible(draft.layers[name], x, draft.format.target))
         if name in start.quantizer.rounder.mirrors:  # The table could not share rotated weights.
             usable = (x for x in usable if not PRECISIONS[x].rotates)
+        if only_to_8_bits:  # In the fastest way that leaves the input as it is.
+            usable = (x for x in usable if not PRECISIONS[x].is_integer)
+        most = int(now.spec.weight_bits < 8) if only_to_8_bits else None
         return (Choice(x, reason, raised=True) for x in itertools.islice(usable, most))
 
     own = draft.leading(start.choices).items()

@@ -3,7 +3,7 @@
 import math
 import shutil
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from quantize_cli.graph.load import Source
 from quantize_cli.graph.passes.float32 import compute_in_float32
 from quantize_cli.hub import own_logits
 from quantize_cli.hub.exporters import EXPORTERS, Exporter, ExportFailure, Safetensors, run_offline
+from quantize_cli.hub.genai import suit_genai
 from quantize_cli.numerics.affine import decibels
 from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.resolve import resolve
@@ -37,10 +38,12 @@ _SAME_MODEL_DB = 18.0
 _PROBE_TOKENS = 48
 
 
-def exported(source: Path, label: str, read: Callable[[Path], Source]) -> FolderSource:
+def exported(
+    source: Path, label: str, read: Callable[[Path], Source], unwanted: Collection[Path]
+) -> FolderSource:
     """The export lies among the working files, for as long as its model lives."""
     work = new_scratch_folder()
-    weights = Safetensors.linked(source, work / "checkpoint", is_embedder(source))
+    weights = Safetensors.linked(source, work / "checkpoint", is_embedder(source), unwanted)
     if weights.config.get("quantization_config"):
         raise InputError(f"{label}: its weights are quantized already. Give the float model.")
     suited = [x for x in EXPORTERS if x.suits(weights) and x.is_installed]
@@ -51,13 +54,12 @@ def exported(source: Path, label: str, read: Callable[[Path], Source]) -> Folder
         )
     count = weights.size // (2 if weights.has_16_bits else 4)
     size = count * (2 if weights.in_half and weights.is_causal else 4)
-    needed = size + room_for_a_run(count, size) * fills_memory(4 * count)
+    needed = size + (room_for_a_run(count, size) if fills_memory(4 * count) else 3 * size)
     require_room(label, scratch_folder(), needed, "TMPDIR")
     failures = []
     for number, exporter in enumerate(suited):
-        announce(
-            f"{label}: exporting with {exporter.name}; about {needed / 1e9:.1f} GB of disk in all."
-        )
+        room = f"about {max(needed / 1e9, 0.1):.1f} GB of disk in all"
+        announce(f"{label}: exporting with {exporter.name}; {room}.")
         try:
             found = _tried(exporter, weights, work / f"export-{number}", read)
         except ExportFailure as error:
@@ -78,6 +80,8 @@ def _tried(
     exporter: Exporter, weights: Safetensors, folder: Path, read: Callable[[Path], Source]
 ) -> FolderSource:
     exporter.export(weights, folder)
+    if weights.is_causal:
+        suit_genai(folder, weights.config)
     source = read_folder(folder, read, every_file=False)
     # Float16 served only to halve the files. The result takes and gives float32.
     compute_in_float32(source.model, keeps_interface=False)
@@ -87,7 +91,8 @@ def _tried(
         if db < _SAME_MODEL_DB:
             raise ExportFailure(f"its logits are not those of transformers ({db:.0f} dB)")
         note += " Its logits match those of transformers." * math.isfinite(db)
-    return replace(source, notes=(note,))
+    # An export may hold a tied table twice, which the user's checkpoint does not.
+    return replace(source, notes=(note,), size=min(source.size, weights.size))
 
 
 def _agreement_db(source: FolderSource, weights: Safetensors) -> float:

@@ -94,7 +94,7 @@ def load_model(
         return read(model)
     folder = downloaded(model.as_posix(), revision, every_file) if is_name else model
     if is_checkpoint(folder):
-        source = exported(folder, str(model), partial(read_model, admit=check_versions))
+        source = exported(folder, str(model), partial(read_model, admit=check_versions), unwanted)
     else:
         source = read_folder(folder, read, every_file, unwanted, files)
     fetched = f"From the Hugging Face hub, at commit {folder.name[:12]}."
@@ -117,6 +117,7 @@ def workload_for(
     context = replace(
         context_for(inputs, outputs, recipe.data, source.path),
         loop=loop,
+        named=source.path and Path(source.label),
         has_towers=not loop and _has_towers(inputs, outputs),
         metadata=source.model.metadata_props,
         optional=()
@@ -126,8 +127,11 @@ def workload_for(
     if isinstance(source, FolderSource):
         context.notes.extend(source.notes)
         context.warnings.extend(source.warnings)
-    return (_of_many_calls if loop else _of_one_file)(
-        source, data, eval_data, recipe, machine, context
+    opened = _of_many_calls if loop else _of_one_file
+    found = opened(source, data, eval_data, recipe, machine, context)
+    notes = (x.replace(str(source.path), source.label) for x in found.samples.notes)
+    return (
+        found._replace(samples=replace(found.samples, notes=tuple(notes))) if source.path else found
     )
 
 

@@ -1,7 +1,7 @@
 """A language model writes its own samples, so that it needs no data and fits no single genre."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +17,7 @@ from quantize_cli.drivers.decoder import Decoding
 from quantize_cli.drivers.driver import unusable_sample
 from quantize_cli.drivers.loops.causal import Causal
 from quantize_cli.drivers.sampling import continued, rows_at_once
+from quantize_cli.graph.edit import is_op
 from quantize_cli.graph.load import Source
 from quantize_cli.graph.prepare import prepare
 from quantize_cli.numerics.tensors import Array
@@ -33,6 +34,7 @@ from quantize_cli.stages.resume import checkpoint_for
 from quantize_cli.support.progress import track
 
 _IN_8_BITS_UP_TO = 1e9  # Weights of the scribe. A larger model loses little in 4 bits.
+_LEAST_LONG_TEXTS = 4  # So that one is among those that check.
 _SCRIBES_BLOCK = 128  # The kernel's fastest.
 
 
@@ -92,10 +94,32 @@ def own_samples(
         write = functools.partial(
             _written, start, some, [(seed, x) for x in numbers], length, banned
         )
-        texts = checkpoint.once(("own samples", genre.name, count), lambda: np.vstack([*write()]))  # noqa: B023
+        texts = checkpoint.once((some, numbers, length, driver.scribe is None), write)
         samples += (_sample(genre.name, *x) for x in enumerate(texts, 1))
     start.cache_clear()
-    return samples
+    has_positions = _learns_positions(source.model, driver.greedy.longest)
+    return _with_long_texts(samples, longest) if has_positions else samples
+
+
+def _learns_positions(model: ir.Model, longest: int) -> bool:
+    """Whether a table has a row for each position, and perhaps two spare ones, as in GPT-2."""
+    tables = (x.inputs[0] for x in model.graph.all_nodes() if is_op(x, "Gather"))
+    shapes = [x.const_value.shape.numpy() for x in tables if x and x.const_value is not None]
+    widths = [shape[1] for shape in shapes if len(shape) == 2]
+    # A table of rotary angles has as many rows, and is narrower than that of the tokens.
+    return len(widths) > 1 and any(
+        x[1:] == (max(widths),) and 0 <= x[0] - longest <= 2 for x in shapes
+    )
+
+
+def _with_long_texts(samples: Sequence[Sample], length: int) -> Sequence[Sample]:
+    """Ranges and rounding suit only the positions that they have seen, so half are joined."""
+    ids = np.concatenate([x.read()["input_ids"][0] for x in samples[1::2] or samples])
+    count = max(len(ids) // length, min(len(samples) // 2, _LEAST_LONG_TEXTS))
+    if length <= 2 * WINDOW or not count:
+        return samples
+    joined = (np.resize(part, length) for part in np.array_split(ids, count))
+    return [*samples[::2], *(_sample("long texts", *x) for x in enumerate(joined, 1))]
 
 
 def _openings(genre: Genre, tokenizer: Tokenizer, context: Context) -> list[list[int]]:
@@ -117,12 +141,13 @@ def _written(
     seeds: Sequence[Sequence[int]],
     length: int,
     banned: Sequence[int],
-) -> Iterator[Array]:
+) -> Array:
     try:
-        rows = rows_at_once(start(), openings[0][0], length)
-        for some in np.array_split(range(len(openings)), -(-len(openings) // rows)):
-            batch = slice(some[0], some[-1] + 1)
-            yield continued(start(), openings[batch], seeds[batch], length, banned)
+        calls = -(-len(openings) // rows_at_once(start(), openings[0][0], length))
+        batches = (slice(x[0], x[-1] + 1) for x in np.array_split(range(len(openings)), calls))
+        return np.vstack(
+            [continued(start(), openings[x], seeds[x], length, banned) for x in batches]
+        )
     except RunError as error:
         raise unusable_sample(error) from error
 

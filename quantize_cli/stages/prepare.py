@@ -28,7 +28,7 @@ from quantize_cli.support.lazy import chain
 from quantize_cli.support.progress import log
 from quantize_cli.verify.equivalence import Reference, reference_for
 
-_WEB_OPSET = 21  # transformers.js 3.8 loads no later one.
+_WEB_OPSET = 22  # transformers.js 3.8 loads no later one.
 _TRAINED = "The model was trained with fake quantization: its own scales were kept."
 _SAME_DRAWS = "Both models were checked on the same random numbers. The written one draws its own."
 

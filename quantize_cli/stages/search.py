@@ -61,7 +61,8 @@ def _searched(
         return start
     draft, mirrors = start.quantizer.draft, start.quantizer.rounder.mirrors
     smaller = small_tables(draft.layers, mirrors, draft.format)
-    usual = (name for name in smaller if start.choices[name].spec.weight_bits == 8)
+    tables = {name: start.choices[mirrors.get(name, name)] for name in smaller}
+    usual = (name for name, x in tables.items() if x.spec.weight_bits == 8 and not x.pinned)
     return allocated(start.with_choices({name: smaller[name] for name in usual}), runs)
 
 

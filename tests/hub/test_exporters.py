@@ -11,6 +11,7 @@ import pytest
 import quantize_cli
 from quantize_cli import InputError
 from quantize_cli.hub.exporters import Exporter, Safetensors
+from quantize_cli.hub.genai import suit_genai
 from tests.models import folders
 
 COPIES = """
@@ -58,13 +59,16 @@ def exporters(tmp_path, monkeypatch):
 
 def test_the_first_export_that_matches_the_checkpoint_is_taken(exporters, tmp_path):
     exporters("crashing", "wrong", "halved", "right")
-    result = quantize_cli.quantize(tmp_path / "checkpoint", "random", weights="int4")
+    folders.sentences(private := tmp_path / "checkpoint/texts.txt")
+    (tmp_path / "checkpoint/notes.txt").symlink_to(tmp_path / "copies.py")
+    result = quantize_cli.quantize(tmp_path / "checkpoint", private, weights="int4", effort="fast")
     assert (result.model, result.output) == (str(tmp_path / "checkpoint"), "checkpoint.int4")
     assert result.notes[0].startswith("Passed over crashing: FileNotFoundError")
     assert result.notes[1].startswith("Passed over wrong: its logits are not those of transformers")
     assert result.notes[2] == "Exported by halved. Its logits match those of transformers."
     written = {x.name for x in Path(result.output).iterdir()}
-    assert written == {"model.onnx", "config.json", "tokenizer.json", "quantize_manifest.json"}
+    settings = {"config", "tokenizer", "tokenizer_config", "genai_config", "quantize_manifest"}
+    assert written == {"model.onnx", *(f"{name}.json" for name in settings)}
     assert folders.cache_type(folders.session(f"{result.output}/model.onnx")) == np.float32
 
 
@@ -100,3 +104,13 @@ def test_what_cannot_be_exported_gets_one_line(installed, config, message, expor
 )
 def test_the_architecture_decides_what_is_exported(architecture, is_embedder, task):
     assert Safetensors(Path(), {"architectures": [architecture]}, is_embedder).task == task
+
+
+def test_an_export_gets_the_settings_that_genai_needs(tmp_path):
+    source = folders.causal(tmp_path / "lm")
+    suit_genai(source, {"n_positions": 512, "eos_token_id": 2, "vocab_size": folders.WORDS})
+    config = json.loads((source / "genai_config.json").read_text())
+    model, sizes = config["model"], ("num_hidden_layers", "num_key_value_heads", "head_size")
+    assert (model["type"], model["context_length"], model["eos_token_id"]) == ("decoder", 512, [2])
+    assert [model["decoder"][x] for x in sizes] == [2, folders.KV_HEADS, folders.SIZE]
+    assert config["search"] == {"past_present_share_buffer": False, "max_length": 512}

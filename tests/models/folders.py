@@ -107,7 +107,13 @@ class Graph:
 
 
 def causal(
-    folder, file="model.onnx", layers=2, second_half_first=False, adapter=False, embeds=False
+    folder,
+    file="model.onnx",
+    layers=2,
+    second_half_first=False,
+    adapter=False,
+    embeds=False,
+    positions=0,
 ):
     """As Optimum exports a Llama: plain attention, rotary positions and a tied head."""
     g = Graph()
@@ -129,6 +135,13 @@ def causal(
 
     g.weight("table", WORDS, WIDTH, gain=4)
     x = ids if embeds else g.embed(ids)
+    if positions:  # Each later position is louder in a channel of its own.
+        table = (
+            np.eye(WIDTH)[np.arange(positions) * WIDTH // positions]
+            * np.arange(positions)[:, None]
+            / 50
+        )
+        x = g.op("Add", x, g.op("Gather", table, places))
     for n in range(layers):
         h, cached = g.norm(x), []
         for part in ("key", "value"):

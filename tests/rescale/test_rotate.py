@@ -124,3 +124,13 @@ def test_experts_and_an_untied_table_take_the_bits_that_were_asked_for(
     assert ("QMoE" in {x.op_type for x in onnx.load(result.output).graph.node}) == (
         experts is fused
     )
+
+
+def test_a_head_that_is_only_like_the_table_does_not_stand_in_for_it(tmp_path):
+    g = folders.Graph()
+    x = g.embed(g.input("input_ids", INT, "batch", "tokens"))
+    head = g.weights["table"].T + g.weights[g.weight("drift", WIDTH, WORDS, gain=0.4)]
+    g.output(g.op("MatMul", x, head, out="y"), "batch", "tokens", WORDS)
+    g.save(tmp_path / "untied.onnx")
+    result = quantize_cli.quantize(tmp_path / "untied.onnx", weights="int4", form="ort")
+    assert not result.refinements.get("tied table")

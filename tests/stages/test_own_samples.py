@@ -88,6 +88,15 @@ def test_beside_a_users_texts_its_own_calibrate_but_never_judge_a_gate(chat, tmp
     assert any("9 of the calibration samples are the model's own" in x for x in result.notes)
 
 
+def test_a_model_that_learns_its_positions_is_calibrated_and_judged_on_all_of_them(tmp_path):
+    source = folders.with_bytes_as_tokens(folders.causal(tmp_path / "gpt", positions=400))
+    (source / "generation_config.json").write_text('{"n_positions": 400}')
+    result = quantize_cli.quantize(source, samples=24, min_agreement=1, threads=1)
+    rows = np.random.default_rng(0).integers(3, 200, (2, 400))
+    found = divergence(source, tmp_path / "gpt.int8", rows)
+    assert found < 3 * result.agreement.kl_by_kind["long texts"] < 0.03
+
+
 def test_a_large_model_is_never_open_whole_and_its_figures_hold(chat, large, monkeypatch):
     opened, init = [], Session.__init__
 

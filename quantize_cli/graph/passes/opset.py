@@ -38,7 +38,7 @@ def raise_opset(model: ir.Model, opset: int) -> None:
 
 def lower_opset(model: ir.Model, opset: int) -> bool:
     """Where every operator is that old, or has a twin of onnxruntime's. Returns whether it did."""
-    if (current := model.opset_imports[""]) <= opset + 1:
+    if (current := model.opset_imports[""]) <= opset:
         return False
     older = model.clone()
     for node in nodes_of(older, "RMSNormalization"):
