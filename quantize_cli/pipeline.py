@@ -46,7 +46,8 @@ def _start(job: Job) -> tuple[Baseline, Allocation]:
         rotates = rotates and not (job.setup.loop and job.setup.loop.task == "generate")
         rotates = job.saved.rotated if job.saved else rotates
         key = "for 4 bits", recipe.format.opset, rotates
-        baseline = job.shared.once(key, partial(for_four_bits, baseline, rotates))
+        how = rotates, recipe.scope, job.saved.layers if job.saved else ()
+        baseline = job.shared.once(key, partial(for_four_bits, baseline, *how))
     job.check.refuse_useless_score()
     draft = planned(baseline, recipe, job.saved, retry=job.task is not None)
     draft = rescaled(draft, baseline.reference, samples, recipe)

@@ -22,8 +22,8 @@ from quantize_cli.stages.load import load_model, workload_for
 from quantize_cli.stages.loops import loop_of
 from quantize_cli.stages.resume import DiskNeed
 
-_WEIGHTS_TIMES_SAMPLES = 6.4e10
-_LEAST_SAMPLES = 48
+_WEIGHTS_TIMES_SAMPLES = 6.4e10  # For a loop. About a minute of calibration on two cores.
+_LEAST_SAMPLES = 48  # Fewer texts do not give rounding the rows that it wants.
 
 
 def checked_recipe(given: Mapping[str, object]) -> Recipe:

@@ -53,9 +53,9 @@ def compute_in_float16(
 
     for node in list(model.graph.all_nodes()):
         wanted = {index for index, _ in data_floats(node, types)} if node in half else set()
-        for index, value in enumerate(
-            () if is_op(node, "Shape") and node.inputs[0] in pasts else node.inputs
-        ):
+        if is_op(node, "Shape") and node.inputs[0] in pasts:
+            continue
+        for index, value in enumerate(node.inputs):
             if value is not None and (index in wanted) != (value in halves):
                 node.replace_input_with(index, in_other_type(value, node))
     for graph in model.graphs():

@@ -34,7 +34,7 @@ from quantize_cli.support.progress import announce
 from quantize_cli.support.scratch import new_scratch_folder, require_room, scratch_folder
 
 _SAME_MODEL_DB = 18.0
-"""transformers' own rounding in bfloat16 leaves about 30 dB. A wrong export has under 10."""
+"""transformers rounds to bfloat16 as it goes. The wrong exports that were seen had under 10."""
 _PROBE_TOKENS = 48
 
 
@@ -68,12 +68,9 @@ def exported(
         else:
             weakref.finalize(found.model.graph, shutil.rmtree, work, ignore_errors=True)
             return replace(found, notes=(*(f"Passed over {x}" for x in failures), *found.notes))
-    code = " It needs its repository's own code, which is never run." * (
-        "auto_map" in weights.config
-    )
-    raise InputError(
-        f"{label}: cannot be exported. {' '.join(failures)}{code} Give an ONNX export."
-    )
+    if "auto_map" in weights.config:
+        failures.append("It needs its repository's own code, which is never run.")
+    raise InputError(f"{label}: cannot be exported. {' '.join(failures)} Give an ONNX export.")
 
 
 def _tried(

@@ -129,10 +129,11 @@ def workload_for(
         context.warnings.extend(source.warnings)
     opened = _of_many_calls if loop else _of_one_file
     found = opened(source, data, eval_data, recipe, machine, context)
-    notes = (x.replace(str(source.path), source.label) for x in found.samples.notes)
-    return (
-        found._replace(samples=replace(found.samples, notes=tuple(notes))) if source.path else found
-    )
+    if source.path is None:
+        return found
+    # The folder of a download or an export means nothing to the user.
+    notes = tuple(x.replace(str(source.path), source.label) for x in found.samples.notes)
+    return found._replace(samples=replace(found.samples, notes=notes))
 
 
 def _has_towers(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:

@@ -1,6 +1,6 @@
 """The float model that will be quantized: folded, pruned if asked, and shown to be unchanged."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -19,10 +19,11 @@ from quantize_cli.graph.passes.opset import lower_opset
 from quantize_cli.graph.prepare import prepare
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.plan.layers import find_layers
+from quantize_cli.plan.overrides import read_overrides
 from quantize_cli.plan.targets import Format
 from quantize_cli.prune.first_token import keep_first_token_only
 from quantize_cli.prune.tokens import Pruned, prune_tokens
-from quantize_cli.recipe.options import PruneOptions
+from quantize_cli.recipe.options import PruneOptions, Scope
 from quantize_cli.rescale.rotate import with_rotated_streams
 from quantize_cli.support.lazy import chain
 from quantize_cli.support.progress import log
@@ -86,8 +87,10 @@ def prepared(
     return Baseline(model, reference, notes, pruned and pruned.rewritten(model), trained)
 
 
-def for_four_bits(start: Baseline, rotates: bool) -> Baseline:
-    apart = with_experts_apart(start.model)
+def for_four_bits(start: Baseline, rotates: bool, scope: Scope, saved: Collection[str]) -> Baseline:
+    """A layer that the user's options or saved choices name keeps that name."""
+    named = *saved, *scope.exclude, *scope.include, *read_overrides(scope.overrides).precision
+    apart = with_experts_apart(start.model, named)
     model, count = with_rotated_streams(apart) if rotates and not start.pruned else (apart, 0)
     if not count and apart is start.model:
         return start

@@ -112,10 +112,13 @@ def test_a_name_fetches_only_the_float_files_and_works_offline_afterwards(hub, c
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["owner/unknown"], "no such path, and the Hugging Face hub offers no model of that name"),
         (["owner/gated"], "is gated. Accept its terms"),
         (["owner/pickled"], "has neither ONNX files nor safetensors"),
         (["owner/chat-1.7B", "--revision", "v9"], "has no revision v9"),
+        (
+            ["owner/unknown", "--revision", "v1"],
+            "no such path, and the Hugging Face hub offers no model of that name at revision v1",
+        ),
         (["owner/offline"], "no such path, and the Hugging Face hub cannot be reached"),
     ],
 )
@@ -133,7 +136,7 @@ def test_each_failure_is_one_line(args, message, hub, closed_port):
 def test_what_may_be_a_mistyped_path_is_never_taken_for_a_name(typed, project, monkeypatch, cli):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     Path("models").mkdir()
-    with pytest.raises(InputError, match=r"no such file|there is no folder"):
+    with pytest.raises(InputError, match="no such file"):
         quantize_cli.quantize(typed)
     assert isinstance(typed, Path) or "hub" not in cli(typed).stderr.replace(str(project), "")
 

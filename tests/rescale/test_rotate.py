@@ -134,3 +134,15 @@ def test_a_head_that_is_only_like_the_table_does_not_stand_in_for_it(tmp_path):
     g.save(tmp_path / "untied.onnx")
     result = quantize_cli.quantize(tmp_path / "untied.onnx", weights="int4", form="ort")
     assert not result.refinements.get("tied table")
+
+
+def test_a_stack_of_experts_that_is_excluded_by_name_stays_in_float(tmp_path):
+    g = folders.Graph()
+    g.output(
+        g.op("Identity", batched(g, g.input("x", folders.FLOAT, 1, 8, WIDTH)), out="y"), 1, 8, WIDTH
+    )
+    g.save(tmp_path / "moe.onnx")
+    first, second = (node.name for node in g.nodes if node.op_type == "MatMul")
+    result = quantize_cli.quantize(tmp_path / "moe.onnx", weights="int4", exclude=first)
+    experts = {f"{second}/expert_{n}": "int4" for n in range(EXPERTS)}
+    assert {x.name: x.precision for x in result.layers} == {first: "float"} | experts

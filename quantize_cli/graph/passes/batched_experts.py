@@ -1,6 +1,8 @@
 """A product with a stack of matrices as one dense layer for each, since only those take 4 bits."""
 
 import operator
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 
 import numpy as np
 import onnx_ir as ir
@@ -12,14 +14,16 @@ from quantize_cli.graph.store import rewritten
 _LEAST_SIDE = 32  # A smaller matrix does not fill a block.
 
 
-def with_experts_apart(source: ir.Model) -> ir.Model:
-    """The model itself, if it has no such product."""
-    if not any(map(_stack_of, nodes_of(source, "MatMul"))):
+def with_experts_apart(source: ir.Model, kept: Collection[str]) -> ir.Model:
+    """The model itself, if it has no such product. `kept` are names or globs of nodes to leave."""
+    stacked = [name_of(node) for node in nodes_of(source, "MatMul") if _stack_of(node)]
+    names = {x for x in stacked if x not in kept and not any(fnmatchcase(x, y) for y in kept)}
+    if not names:
         return source
     model = source.clone()
     build = Builder(model)
     for node in nodes_of(model, "MatMul"):
-        if (stack := _stack_of(node)) is None:
+        if node.name not in names or (stack := _stack_of(node)) is None:
             continue
         count, *shape = stack.shape.numpy()
         every = build.before(node).op("Expand", operand(node, 0), np.array([count, 1, 1]))
