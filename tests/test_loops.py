@@ -73,7 +73,7 @@ def test_a_merged_decoder_stores_each_weight_and_its_tied_table_once(weights, tm
     result = quantize_cli.quantize(source, texts, output=tmp_path / "out", weights=weights, **QUICK)
     table, layers = folders.WORDS * folders.WIDTH, 11 * folders.WIDTH**2
     decoder = tmp_path / "out/decoder_model_merged.onnx"
-    assert byte_weights(decoder) == (table + layers) // (2 if weights == "int4" else 1)
+    assert byte_weights(decoder) == table + layers // (2 if weights == "int4" else 1)
     assert float_weights(decoder) == 0
     assert result.refinements["error-feedback rounding"] >= 15
     assert result.refinements.get("smoothing", 0) >= 10 * (weights == "int8")

@@ -42,7 +42,9 @@ def test_the_frames_of_four_scenes_count_as_four(model):
 
 @pytest.mark.parametrize("count", [2, 256])
 def test_too_few_samples_leave_a_gate_undecided(model, count):
-    result = run((model, rows("gaussian", count, 0)), task="classify", min_agreement=99.9).result
+    # With 8-bit weights, enough answers change on some processors to miss the gate outright.
+    options = {"task": "classify", "weights": "float16", "min_agreement": 99.9}
+    result = run((model, rows("gaussian", count, 0)), **options).result
     assert result.exit_code == 1 and result.gates[0].outcome == "undecided"
     assert render_text([result], color=False, verbose=False).startswith("Gate undecided")
 
