@@ -203,10 +203,26 @@ class TensorReport:
 
 
 @dataclass(frozen=True)
+class KeptWidth:
+    """What is left of an attention, an MLP or a block's inner channels."""
+
+    layer: str
+    """The one that reads them."""
+    unit: str
+    """One of "heads", "channels" and "groups"."""
+    kept: int
+    of: int
+
+    def __str__(self) -> str:
+        return f"{self.kept:,} of {self.of:,} {self.unit}"
+
+
+@dataclass(frozen=True)
 class Pruning:
     """The pruned float model against the original, before any quantization."""
 
     keep: float
+    """The share of tokens at each of `layers`; the geometric mean, where `shares` differ."""
     layers: tuple[int, ...]
     score: str
     outputs: tuple[OutputQuality, ...]
@@ -216,6 +232,11 @@ class Pruning:
     """The result against the pruned float model, when both keep the same tokens."""
     merged: bool = False
     """Whether dropped tokens were folded into kept ones."""
+    shares: tuple[float, ...] = ()
+    """Of the tokens, for each of `layers`."""
+    widths: tuple[KeptWidth, ...] = ()
+    width_share: float = 1.0
+    """What is left of the work of the heads and channels."""
 
 
 @dataclass(frozen=True)

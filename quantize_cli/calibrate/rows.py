@@ -27,10 +27,12 @@ class _Input(NamedTuple):
 
 
 class RowSample:
-    def __init__(self, layers: Iterable[Layer], most: int, samples: Sequence[int]) -> None:
+    def __init__(
+        self, layers: Iterable[Layer], most: int, samples: Sequence[int], values: int = _MOST_VALUES
+    ) -> None:
         """Only the calls at these places give rows."""
         self._places = {index: place for place, index in enumerate(samples)}
-        self._sources = {layer.name: _source(layer, most) for layer in layers if layer.is_product}
+        self._sources = {x.name: _source(x, most, values) for x in layers if x.is_product}
         self._files = {source: ScratchFile(".rows") for source in self._sources.values()}
         self._undone: Rescalings = {}
 
@@ -65,6 +67,12 @@ class RowSample:
             with self._files[source].appending() as file:
                 file.write(np.ascontiguousarray(rows).data)
 
+    def count(self, layer: Layer) -> int:
+        if (source := self._sources.get(layer.name)) is None:
+            return 0
+        path, width = self._files[source].path, layer.weight.positions * source.channels
+        return path.stat().st_size // (4 * width) if path.exists() else 0
+
     def of(self, layer: Layer) -> Array | None:
         """[groups, rows, reduction] in the order of the samples; None if there are too few."""
         source = self._sources.get(layer.name)
@@ -87,7 +95,7 @@ class RowSample:
         return split.transpose(2, 0, 1, 3).reshape(weight.groups, len(rows), -1)
 
 
-def _source(layer: Layer, most: int) -> _Input:
+def _source(layer: Layer, most: int, values: int) -> _Input:
     width = layer.weight.inputs * layer.weight.positions
-    wanted = min(most, _ROWS_FOR_EACH_INPUT * width // layer.weight.groups, _MOST_VALUES // width)
+    wanted = min(most, _ROWS_FOR_EACH_INPUT * width // layer.weight.groups, values // width)
     return _Input(layer.input, layer.window, layer.weight.inputs, max(wanted, _LEAST_ROWS))

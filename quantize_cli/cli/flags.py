@@ -130,7 +130,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
     "Speed": (
         Flag("tune", None, "Time the model, and keep integer compute only where it wins."),
-        Flag("prune_tokens", "SHARE", "Keep this share of an encoder's tokens at a few layers."),
+        Flag("prune_width", "SHARE", "Keep this share of the heads' and channels' work, or auto."),
+        Flag("prune_tokens", "SHARE", "Keep this share of an encoder's tokens, or auto."),
         Flag("prune_layers", "N,N,...", "The layers to prune at, counted from 1."),
         _one_of("prune_score", "What ranks the tokens"),
         Flag("prune_keep_first", None, "Never prune the first token. On by default."),

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from quantize_cli.data.describe import describe
 from quantize_cli.data.idle_options import refuse_idle_options
 from quantize_cli.data.sample import Context, DataSource, Samples, feeds_of
@@ -26,14 +28,18 @@ from quantize_cli.data.shaping.conform import pin_shapes, show_inputs
 from quantize_cli.data.sources import Pool, as_paths, open_default, open_source
 from quantize_cli.data.synthetic import made_up
 from quantize_cli.errors import InputError
+from quantize_cli.numerics.padding import real_tokens
 from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.recipe.files import stem_of
+from quantize_cli.recipe.options import REFIT_ROWS, Reading
 from quantize_cli.recipe.resolve import DataOptions
 from quantize_cli.support.files import DEFAULT_FOLDER
+from quantize_cli.support.lazy import evenly
 
 MAX_STREAMED_EVALUATION = 50_000
 
 _RANDOM_SAMPLES = 32  # More would only cost time: the ranges mean nothing.
+_ENOUGH_TO_ROUND = 96
 _TIMING_SAMPLES = 4  # Enough to show that the model runs.
 
 
@@ -86,7 +92,8 @@ def open_pools(data: DataSource | None, eval_data: DataSource | None, context: C
 
 
 def divided(pools: Pools, choose_scoring: ChooseScoring, *, has_task: bool) -> Samples:
-    pool, context, options = pools.data, pools.context, pools.context.options
+    pool, context = pools.data, _with_rows_to_refit(pools.data, pools.context)
+    options = context.options
     counts_events = has_task or options.is_gated
     if pools.evaluation is not None:
         scoring = choose_scoring(pools.evaluation, context, evaluates=True)
@@ -109,6 +116,18 @@ def divided(pools: Pools, choose_scoring: ChooseScoring, *, has_task: bool) -> S
     scoring = None if scoring is None or scoring.labelled else scoring
     division = _Division(pool, pool, context, scoring, counts_events, _mixed_in(pool, context))
     return division.samples(chosen, (), options.samples)
+
+
+def _with_rows_to_refit(pool: Pool | None, context: Context) -> Context:
+    """A short text has few tokens, so by default more of those are read."""
+    options = context.options
+    if not (pool and options.refits and options.samples == Reading.samples):
+        return context
+    feeds = [sample.read() for sample in evenly(pool.samples, 8)]
+    masks = zip(feeds, map(real_tokens, feeds), strict=True)
+    sizes = [max(map(np.size, x.values())) if real is None else real.sum() for x, real in masks]
+    wanted = np.clip(2 * REFIT_ROWS / np.mean(sizes), options.samples, 4 * options.samples)
+    return replace(context, options=replace(options, samples=int(wanted)))
 
 
 def _own_pool(context: Context) -> Pool | None:
@@ -163,13 +182,18 @@ class _Division:
         fit, choose = fit_and_choose(calibration, self.counts_events and not context.continues_text)
         calibration = [*calibration, *self.own.calibration]
         fit += range(len(chosen.calibration), len(calibration))
+        identities, refit = tuple(x.identity for x in calibration), [calibration[x] for x in fit]
+        if context.options.refits:  # Ranges and rounding need far fewer.
+            others, fit = sorted({*range(len(calibration))} - {*fit}), evenly(fit, _ENOUGH_TO_ROUND)
+            calibration, fit = [calibration[x] for x in (*fit, *others)], [*range(len(fit))]
         return Samples(
             feeds_of([pick.sample for pick in calibration]),
             fit=fit,
+            refit=feeds_of([pick.sample for pick in refit]),
             choose=choose,
             check=split_of(chosen.check),
             held_out=chosen.held_out,
-            calibration_ids=tuple(pick.identity for pick in calibration),
+            calibration_ids=identities,
             check_ids=tuple(pick.identity for pick in chosen.check),
             description=self._description(chosen),
             metric=metrics[0],

@@ -198,6 +198,8 @@ class Samples:
     """One line: where the samples came from, their count, shape and value range."""
     fit: Sequence[int] = ()
     """The places in `calibration` of those that weights may be fitted to."""
+    refit: Sequence[Feed] = ()
+    """Those and, for `--prune-width`, more."""
     choose: Split = field(default_factory=Split)
     """What a search judges on: the rest of `calibration`, and then those too."""
     metric: Metric | None = None

@@ -64,6 +64,8 @@ def hold_out(samples: Sequence[Sample], context: Context, counts_events: bool = 
         count = len(groups) // _CHECK_ONE_TEXT_IN
     if counts_events and context.options.is_gated:  # A count proves little on few samples.
         count = max(count, len(groups) - 2 * _ENOUGH_TO_CALIBRATE)
+    if context.options.refits:
+        count = min(count, len(groups) // (2 if context.options.is_gated else _CHECK_ONE_TEXT_IN))
     check, calibration = _parted(picks, groups[: max(count, 2)])
     return Selection(in_order(calibration), in_order(check), held_out=True)
 
@@ -99,7 +101,8 @@ def apart_from(samples: Sequence[Sample], check: Sequence[Pick], context: Contex
             )
         return Selection(in_order(fresh), in_order(check), held_out=True)
 
-    taken = _groups(shared)[: min(wanted - len(fresh), len(held) // 2)]
+    share = 3 if context.options.refits else 2  # Pruning wants many more, but so does its gate.
+    taken = _groups(shared)[: min(wanted - len(fresh), len(held) // share)]
     if not fresh and not taken:
         return _nothing_held_out(check, "the one evaluation sample is all the data", context)
     moved, rest = _parted(shared, taken)[0][: wanted - len(fresh)], _parted(check, taken)[1]

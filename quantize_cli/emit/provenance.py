@@ -17,6 +17,7 @@ from quantize_cli.data.sample import Samples
 from quantize_cli.folder.manifest import written_files
 from quantize_cli.folder.source import FolderSource
 from quantize_cli.graph.load import Source
+from quantize_cli.prune.cuts import Pruned
 from quantize_cli.recipe.options import Options
 from quantize_cli.recipe.resolve import default_form
 from quantize_cli.support.files import reading
@@ -67,6 +68,14 @@ def record_of(options: Options, source: Source, samples: Samples, provider: str)
         _SOURCE_KEY: source.sha256,
         "quantize.data_sha256": data,
     } | ({_MODELS_KEY: source.models_sha256} if isinstance(source, FolderSource) else {})
+
+
+def kept_by(pruned: Pruned | None) -> dict[str, str]:
+    """Entries that say what each layer kept, since the file no longer shows what it had."""
+    widths = {x.layer: str(x) for x in (pruned.widths if pruned else ())}
+    shares = pruned.tokens.items() if pruned else ()
+    tokens = {f"attention {number}": f"{100 * x:g}% of the tokens" for number, x in shares}
+    return {f"quantize.kept by {name}": text for name, text in (widths | tokens).items()}
 
 
 def _effective_options(options: Options) -> dict[str, object]:

@@ -53,6 +53,7 @@ class _Call:
 
 def links_of(node: ir.Node, probe: Probe) -> list[Link]:
     rule = _RULES.get(node.op_type) if node.domain == "" else None
+    rule = _elementwise if node.op_type in _ACTIVATIONS else rule
     inputs = [() if value is None else probe.dims(value) for value in node.inputs]
     output = probe.dims(node.outputs[0])
     if rule is None or output is None or None in inputs or not any(inputs):
@@ -65,7 +66,7 @@ def first_token_axis(node: ir.Node) -> int | None:
     """The axis, perhaps negative, of which this node reads position 0 and nothing else."""
     if is_op(node, "Gather") and _integers(node, 1) == [0]:
         return int(attribute(node, "axis", 0))
-    ranges = _slice_ranges(node) if is_op(node, "Slice") else None
+    ranges = slice_ranges(node) if is_op(node, "Slice") else None
     return next((axis for axis, span in (ranges or {}).items() if span == (0, 1, 1)), None)
 
 
@@ -77,7 +78,7 @@ def _integers(node: ir.Node, index: int) -> list[int] | None:
     return [int(x) for x in value.const_value.numpy().ravel()]
 
 
-def _slice_ranges(node: ir.Node) -> dict[int, tuple[int | None, ...]] | None:
+def slice_ranges(node: ir.Node) -> dict[int, tuple[int | None, ...]] | None:
     """Start, end and step for each sliced axis; None for what is not constant."""
     axes = _integers(node, 3)
     if input_at(node, 3) is None and (starts := _integers(node, 1)):
@@ -171,7 +172,7 @@ def _split(call: _Call) -> Iterator[Link]:
 
 
 def _slice(call: _Call) -> Iterator[Link]:
-    ranges = _slice_ranges(call.node)
+    ranges = slice_ranges(call.node)
     if ranges is None:
         return
     spans = {axis % len(call.output): span for axis, span in ranges.items()}
@@ -210,6 +211,8 @@ _TO_THE_END = 2**31 - 1
 _ELEMENTWISE = """Abs Add And Cast Clip Cos Div Elu Equal Erf Exp Gelu Greater GreaterOrEqual
 HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Min Mish Mul Neg Not
 Or Pow PRelu Reciprocal Relu Selu Sigmoid Sin Softplus Sqrt Sub Sum Swish Tanh Where"""
+
+_ACTIVATIONS = ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")  # Also in onnxruntime's own domain.
 
 _Links: TypeAlias = Callable[[_Call], Iterator[Link]]
 _RULES: dict[str, _Links] = {

@@ -29,7 +29,7 @@ def keep_first_token_only(model: ir.Model, feed: Feed, machine: Machine) -> ir.M
         probe = probe_model(model, feed, machine)
         result = model.clone()
         unflatten_softmax(result, probe)
-        narrowed = _narrowable(result.graph, probe)
+        narrowed = first_token_nodes(result.graph, probe)
         if not any(is_op(node, "MatMul", "Gemm") for node in narrowed):
             return None
         _narrow(result, narrowed, probe)
@@ -53,7 +53,7 @@ def _reaches_output_whole(start: ir.Value) -> bool:
     return False
 
 
-def _narrowable(graph: ir.Graph, probe: Probe) -> dict[ir.Node, Link]:
+def first_token_nodes(graph: ir.Graph, probe: Probe) -> dict[ir.Node, Link]:
     """The nodes whose outputs are only ever read at position 0 of one axis, with that axis."""
     narrowed: dict[ir.Node, Link] = {}
     for node in reversed(graph):

@@ -12,7 +12,9 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from quantize_cli.drivers.driver import Driver
 from quantize_cli.graph.edit import Builder, input_specs, name_of
+from quantize_cli.graph.parts import is_joined
 from quantize_cli.numerics.tensors import Feed, TensorSpec
 from quantize_cli.runtime.session import Machine, RunError, Session
 
@@ -53,6 +55,18 @@ def probe_model(model: ir.Model, feed: Feed, machine: Machine) -> Probe:
     outputs = [{name_of(v): run[name_of(v)] for v in model.graph.outputs} for run in runs]
     batch = tuple(next((len(x) for x in one.values() if x.ndim), 1) for one in feeds)
     return Probe(shapes, outputs, batch)
+
+
+def probe_job(model: ir.Model, sample: Feed, driver: Driver) -> Probe:
+    """Of every file that the sample's calls reach, under the names that `model` has."""
+    (calls,), shapes, batch = driver.first_calls(model, [sample]), dict[str, Dims](), (1, 1)
+    for stem, part in driver.parts(model).items():
+        if calls[stem] and isinstance(part, ir.Model):
+            own = probe_model(part, calls[stem][0], driver.machine)
+            twice = {n: tuple((x[0], x[-1]) for x in dims) for n, dims in own.shapes.items()}
+            shapes |= {f"{stem}/{n}": x for n, x in twice.items() if is_joined(model)} | twice
+            batch = own.batch[0], own.batch[-1]
+    return Probe(shapes, ({}, {}), batch)
 
 
 def _shape_session(model: ir.Model, machine: Machine) -> tuple[Session, dict[str, str]]:

@@ -23,8 +23,8 @@ _FLOAT, _INT = ir.DataType.FLOAT, ir.DataType.INT64
 
 @dataclass(frozen=True)
 class Policy:
-    share: Fraction
-    """Exact, because in floating point 0.28 x 25 rounds up to 8."""
+    shares: Sequence[Fraction]
+    """For each selection. Exact, because in floating point 0.28 x 25 rounds up to 8."""
     score: str
     keep_first: bool
     keep_order: bool
@@ -59,20 +59,25 @@ def _seen_keys(builder: Builder, mask: Mask, batch: ir.Value) -> ir.Value:
 
 
 def select_tokens(
-    builder: Builder, weights: ir.Value, real: ir.Value | None, length: Length, policy: Policy
+    builder: Builder,
+    weights: ir.Value,
+    real: ir.Value | None,
+    length: Length,
+    policy: Policy,
+    step: int = 0,
 ) -> KeptTokens:
     """Choose among `length` tokens by attention `weights` of [batch, heads, queries, keys]."""
     first = builder.op("Equal", positions(builder, length), first_token(builder, real))
     scores = _scores(builder, weights, real, first, policy.score)
     if policy.keep_first:
         scores = builder.op("Where", first, np.float32(np.finfo(np.float32).max), scores)
-    kept = _share_of(builder, length, policy.share)
+    kept = _share_of(builder, length, policy.shares[step])
     if real is None:
         indices = builder.node("TopK", scores, as_operand(kept), outputs=2).outputs[1]
         thinning = _ratio(builder, length, kept)
     else:
         count = builder.reduce("ReduceSum", builder.op("Cast", real, to=_INT), 1)
-        quota = _share_of(builder, count, policy.share)
+        quota = _share_of(builder, count, policy.shares[step])
         scores = builder.op("Where", real, scores, np.float32(-1))
         ranking = builder.node("TopK", scores, as_operand(length), outputs=2).outputs[1]
         ranks = _ranks_to_keep(builder, kept, count, quota)

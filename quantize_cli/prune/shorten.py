@@ -111,7 +111,9 @@ class _Rewriter:
         if not self._lengths:
             self._lengths.append(fixed_length or size_of(builder, weights, 3))
         real = real_tokens(builder, masks, weights)
-        selection = select_tokens(builder, weights, real, self._lengths[-1], policy)
+        selection = select_tokens(
+            builder, weights, real, self._lengths[-1], policy, len(self._selections)
+        )
         self._selections.append(selection)
         self._lengths.append(selection.length)
         rank = len(self._dims(context))

@@ -23,8 +23,14 @@ class Stream:
         return any(link.kind == kind for links in self.links.values() for link in links)
 
 
+class UnsuitedToTokenPruning(InputError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"cannot prune tokens: {reason}. Leave out --prune-tokens for this model.")
+        self.reason = reason
+
+
 def refuse(reason: str) -> NoReturn:
-    raise InputError(f"cannot prune tokens: {reason}. Leave out --prune-tokens for this model.")
+    raise UnsuitedToTokenPruning(reason)
 
 
 def follow_tokens(graph: ir.Graph, start: ir.Value, axis: int, probe: Probe) -> Stream:

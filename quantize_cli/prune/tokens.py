@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.errors import InputError
-from quantize_cli.graph.edit import Builder, input_specs, name_of, values_by_name
+from quantize_cli.graph.edit import Builder, input_specs, name_of
 from quantize_cli.graph.rewrite import operand
 from quantize_cli.numerics.tensors import Array, Feed
 from quantize_cli.prune.attention import (
@@ -20,6 +19,7 @@ from quantize_cli.prune.attention import (
     is_causal_operator,
     unflatten_softmax,
 )
+from quantize_cli.prune.cuts import Pruned
 from quantize_cli.prune.probe import Probe, probe_model
 from quantize_cli.prune.selection import Policy
 from quantize_cli.prune.shorten import shorten
@@ -34,55 +34,47 @@ _FIRST_AT_RISK = (
 )
 
 
-@dataclass(frozen=True)
-class Pruned:
-    model: ir.Model
-    keep: float
-    merged: bool
-    layers: tuple[int, ...]
-    """Counted from 1."""
-    score: str
-    decisions: tuple[str, ...]
-    """The tensors that say which tokens are kept, and where the others go."""
-    warnings: tuple[str, ...] = ()
+def prune_tokens(
+    model: ir.Model,
+    options: PruneOptions,
+    feed: Feed,
+    machine: Machine,
+    tokens: Mapping[int, float] | None = None,
+) -> Pruned:
+    """A model that keeps a share of its tokens after the attention of a few layers.
 
-    def rewritten(self, model: ir.Model) -> Pruned:
-        left = tuple(filter(values_by_name(model).__contains__, self.decisions))
-        return replace(self, model=model, decisions=left)
-
-
-def prune_tokens(model: ir.Model, options: PruneOptions, feed: Feed, machine: Machine) -> Pruned:
-    """A model that keeps a share of its tokens after the attention of a few layers."""
-    keep = options.prune_tokens or 1.0
-    share = Fraction(max(1, round(keep * _FINEST_SHARE)), _FINEST_SHARE)
+    `tokens` gives the layers and their shares, in place of those in the options.
+    """
     probe = _probe_encoder(model, feed, machine)
     result = model.clone()
     unflatten_softmax(result, probe)
-    layers = _self_attention(result.graph, probe)
-    numbers = _layer_numbers(options.prune_layers, len(layers))
+    layers = self_attention(result.graph, probe)
+    numbers = layer_numbers(list(tokens) if tokens else options.prune_layers, len(layers))
+    tokens = {x: tokens[x] if tokens else float(options.prune_tokens or 1) for x in numbers}
+    shares = [Fraction(max(1, round(x * _FINEST_SHARE)), _FINEST_SHARE) for x in tokens.values()]
     chosen = [layers[number - 1] for number in numbers]
     stream = _token_stream(result.graph, chosen, probe)
     score: str = options.prune_score
     if score == "auto":
         score = "first-token" if stream.has("first") else "received"
     policy = Policy(
-        share, score, options.prune_keep_first, options.prune_keep_order, options.prune_merge
+        shares, score, options.prune_keep_first, options.prune_keep_order, options.prune_merge
     )
     length = _fixed_length(model, chosen[0], probe)
     if stream.has("rest"):
-        _check_some_remain(length, share, len(chosen))
+        _check_some_remain(length, shares)
     decisions = tuple(map(name_of, shorten(result, chosen, stream, probe, policy, length)))
     headless = stream.has("first") and not options.prune_keep_first
     warnings = (_FIRST_AT_RISK,) if headless else ()
-    return Pruned(result, keep, policy.merge, numbers, score, decisions, warnings)
+    return Pruned(result, tokens, policy.merge, score, decisions, warnings)
 
 
-def default_layers(count: int) -> tuple[int, ...]:
-    """The layer after each quarter of the depth; not the last, where little is left to save."""
-    return tuple(sorted({count * quarter // 4 + 1 for quarter in (1, 2, 3)} - {count})) or (1,)
+def default_layers(count: int, parts: int = 4) -> tuple[int, ...]:
+    """The layer after each part of the depth; not the last, where little is left to save."""
+    return tuple(sorted({count * part // parts + 1 for part in range(1, parts)} - {count})) or (1,)
 
 
-def _layer_numbers(asked: Sequence[int] | None, count: int) -> tuple[int, ...]:
+def layer_numbers(asked: Sequence[int] | None, count: int) -> tuple[int, ...]:
     if asked is None:
         return default_layers(count)
     if not asked or not all(1 <= number <= count for number in asked):
@@ -118,7 +110,7 @@ def _is_causal(weights: Array) -> bool:
     return bool(np.count_nonzero(np.diagonal(seen)) > 1 and not np.triu(seen, 1).any())
 
 
-def _self_attention(graph: ir.Graph, probe: Probe) -> list[Attention]:
+def self_attention(graph: ir.Graph, probe: Probe) -> list[Attention]:
     layers = [layer for layer in find_attention(graph) if _is_self_attention(layer, probe)]
     if not layers:
         refuse("its attention is not recognised: no weights are [batch, heads, tokens, tokens]")
@@ -158,13 +150,13 @@ def _fixed_length(model: ir.Model, layer: Attention, probe: Probe) -> int | None
     return sizes.pop() if fixed and len(sizes) == 1 else None
 
 
-def _check_some_remain(length: int | None, share: Fraction, steps: int) -> None:
+def _check_some_remain(length: int | None, shares: Sequence[Fraction]) -> None:
     if length is None:
         return
-    for _ in range(steps):
+    for share in shares:
         length = math.ceil(length * share)
     if length < 2:
         raise InputError(
-            f"--prune-tokens {float(share):g} leaves only the first token, and the output "
+            f"--prune-tokens {float(min(shares)):g} leaves only the first token, and the output "
             "averages the others. Keep a larger share."
         )

@@ -11,7 +11,7 @@ from quantize_cli.plan.precisions import values_of
 from quantize_cli.plan.targets import TARGETS
 from quantize_cli.recipe import values
 from quantize_cli.recipe.effort import EFFORTS
-from quantize_cli.recipe.options import Form, Options, PruneOptions, PruneScore, Resize
+from quantize_cli.recipe.options import Form, Options, PruneOptions, PruneScore, Resize, Share
 from quantize_cli.recipe.task_names import LAYOUTS, TASK_NAMES
 from quantize_cli.recipe.values import (
     OneOf,
@@ -32,7 +32,7 @@ _Numbers: TypeAlias = float | str | Sequence[float]
 _mean = several(real("numbers, such as 0.485,0.456,0.406", lambda _: True), ", ")
 _std = several(real("numbers above 0, such as 0.229,0.224,0.225", lambda x: x > 0), ", ")
 _percentile = real("a percentage above 50 and up to 100, such as 99.99", lambda x: 50 < x <= 100)
-_share = real("the share to keep, above 0 and up to 1, such as 0.7", lambda x: 0 < x <= 1)
+_part = real("auto, or the share to keep, above 0 and up to 1, such as 0.7", lambda x: 0 < x <= 1)
 _decibels = real("a number of decibels, such as 25", lambda _: True, unit="db")
 _drop = real("a percentage from 0 to 100, such as 1", lambda x: 0 <= x <= 100, unit="%")
 _agreement = real("a percentage from 1 to 100, such as 97", lambda x: 1 <= x <= 100, unit="%")
@@ -43,6 +43,10 @@ def _decoder(value: object) -> str | Callable[..., object]:
     if callable(value) or ".py" in text(value):
         return values.metric(value)
     return OneOf([*LAYOUTS, "FILE.py:NAME"])(value)
+
+
+def _share(value: object) -> Share:
+    return "auto" if str(value).lower() == "auto" else _part(value)
 
 
 def _padded_length(value: object) -> int:
@@ -110,7 +114,8 @@ class Settings(TypedDict, total=False):
     simulate_bits: Annotated[int | None, whole(2, 16)]
 
     tune: Annotated[bool, flag]
-    prune_tokens: Annotated[float | None, _share]
+    prune_width: Annotated[Share | None, _share]
+    prune_tokens: Annotated[Share | None, _share]
     prune_layers: Annotated[Sequence[int] | str | None, several(whole(1), ", ")]
     prune_score: Annotated[PruneScore, OneOf(get_args(PruneScore))]
     prune_keep_first: Annotated[bool, flag]
@@ -146,7 +151,7 @@ def make_options(given: Mapping[str, object]) -> Options:
     is_plain = given.get("weights") is None and not is_set(options, "mode")
     if is_plain and options.activations in values_of("weights"):
         options = replace(options, weights=options.activations)
-    for name in (item.name for item in fields(PruneOptions)):
+    for name in (item.name for item in fields(PruneOptions) if item.name != "prune_width"):
         if options.prune_tokens is None and is_set(options, name):
             raise InputError(
                 f"{flag_name(name)} has no meaning without --prune-tokens. "

@@ -8,7 +8,10 @@ from typing import Literal
 Resize = Literal["stretch", "crop", "letterbox", "letterbox-corner", "pad"]
 PruneScore = Literal["auto", "received", "first-token"]
 Form = Literal["qdq", "standard", "ort"]
+Share = float | Literal["auto"]
 
+REFIT_ROWS = 12288
+"""For each layer whose inputs are pruned. More steady its weights little."""
 DEFAULT_FLOOR_DB = 20.0
 """An error of a tenth. A higher floor keeps more accuracy, and sends more layers to float."""
 
@@ -68,12 +71,19 @@ class Scope:
 
 @dataclass(frozen=True, kw_only=True)
 class PruneOptions:
-    prune_tokens: float | None = None
+    prune_width: Share | None = None
+    prune_tokens: Share | None = None
     prune_layers: tuple[int, ...] | None = None
     prune_score: PruneScore = "auto"
     prune_keep_first: bool = True
     prune_keep_order: bool = False
     prune_merge: bool = True
+
+    @property
+    def shares(self) -> dict[str, Share]:
+        """Those that were given, by flag."""
+        given = {"--prune-width": self.prune_width, "--prune-tokens": self.prune_tokens}
+        return {flag: share for flag, share in given.items() if share is not None}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,8 @@ class DataOptions(Reading):
     threads: int
     own_share: float
     """Beside a user's texts, a language model writes this share of `samples` more."""
+    refits: bool = False
+    """Whether pruning fits weights to the samples, which takes more than rounding does."""
     compares: bool = False
     """Whether the samples only judge, so that none is set aside to calibrate."""
 
@@ -80,11 +82,18 @@ def resolve(options: Options) -> Recipe:
     fastest = any_operator and fmt.simulated_bits is None
     by_rule = fastest and target.is_portable and precision.static_bits == 8
     limits = options.min_sqnr, options.min_agreement, options.max_drop
+    refits, is_auto = options.prune_width is not None, "auto" in options.shares.values()
+    if is_auto and options.stats:
+        raise InputError(
+            "--stats holds one model's statistics, and pruning with auto tries several. "
+            "Leave it out, or give a share."
+        )
     return Recipe(
         options=options,
         data=DataOptions(
             **vars(_part(Reading, options)),
-            calibrates=bool(precision.static_bits) or options.driver is not None,
+            calibrates=bool(precision.static_bits or options.driver or refits or is_auto),
+            refits=refits,
             scores_search=options.max_drop is not None,
             needs_score=options.max_drop is not None,
             is_gated=limits != (None, None, None),

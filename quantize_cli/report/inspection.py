@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from quantize_cli.audit.inspection import InspectedLayer, Inspection, Port
 
 _SHOWN = 6
+_KEPT = "kept by "
 _HEADER = ("Layer", "Operator", "Parameters", "Weights", "Input", "Kernel")
 
 
@@ -45,7 +46,11 @@ def _description(inspection: Inspection) -> Iterator[Row]:
     yield from (Row("Outputs", _port(port)) for port in inspection.outputs)
     operators = [f"{n:,} {op_type}" for op_type, n in inspection.operators.items()]
     yield Row("Operators", words.listing(operators, _SHOWN) or "none")
-    yield from (Row("Provenance", f"{key} {text}") for key, text in inspection.provenance.items())
+    for key, text in sorted(inspection.provenance.items(), key=lambda x: x[0].startswith(_KEPT)):
+        layer = key.removeprefix(_KEPT)
+        yield (
+            Row("Provenance", f"{key} {text}") if layer == key else Row("Kept", f"{text}: {layer}")
+        )
     for form, n in Counter(map(_weights, inspection.layers)).most_common():
         yield Row("Weights", f"{n:,} in {form}")
 

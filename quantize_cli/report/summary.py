@@ -12,6 +12,7 @@ from quantize_cli.report.layers import kernel_lines, layer_groups, precision_lin
 from quantize_cli.result import (
     Agreement,
     DataSummary,
+    KeptWidth,
     OutputQuality,
     Pruning,
     Result,
@@ -233,18 +234,30 @@ def task_change(task: TaskScore) -> str:
 
 
 def pruning_rows(pruning: Pruning, verbose: bool) -> Iterator[Row]:
-    layers = ", ".join(map(str, pruning.layers))
-    kept = f"keeps {100 * pruning.keep:g}% of tokens at layers {layers} (score: {pruning.score})"
-    kept += ", and merges the rest into them" if pruning.merged else ""
     alone = output_lines(pruning.outputs, verbose)
     if pruning.speedup is not None:
         alone.insert(0, words.times(pruning.speedup, "faster", "slower"))
     if pruning.task:
         alone.append(task_line(pruning.task))
-    yield Row("Pruning", kept)
+    yield from (Row("Pruning", line) for line in _kept_lines(pruning, verbose))
     yield from (Row("Pruning", f"pruning alone: {line}") for line in alone)
     for line in output_lines(pruning.quantization_outputs, verbose):
         yield Row("Pruning", f"quantization alone: {line}")
+
+
+def _kept_lines(pruning: Pruning, verbose: bool) -> Iterator[str]:
+    if pruning.widths:
+        units = {x.unit: [y for y in pruning.widths if y.unit == x.unit] for x in pruning.widths}
+        sums = (
+            KeptWidth("", n, sum(y.kept for y in x), sum(y.of for y in x)) for n, x in units.items()
+        )
+        yield f"keeps {pruning.width_share:.0%} of the prunable work: {', '.join(map(str, sums))}"
+        yield from (f"{x}: {x.layer}" for x in pruning.widths if verbose)
+    if pruning.layers:
+        shares = pruning.shares if len(set(pruning.shares)) > 1 else [pruning.keep]
+        listed, layers = (f"{100 * x:g}%" for x in shares), ", ".join(map(str, pruning.layers))
+        kept = f"keeps {', '.join(listed)} of tokens at layers {layers} (score: {pruning.score})"
+        yield kept + ", and merges the rest into them" * pruning.merged
 
 
 def method_name(method: str) -> str:

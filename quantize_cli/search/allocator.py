@@ -48,8 +48,8 @@ def allocated(start: Allocation, runs: Runs, blocks: int | None = None) -> Alloc
         runs.goal = replace(runs.goal, least_db=least_db)
         return replace(allocated(given, runs), safer=None)
 
-    # A miss is not for lack of precision where tokens were pruned, or the model is amply close.
-    is_futile = runs.trials.decisions or runs.standing(chosen).closeness_db > runs.goal.ample_db
+    # A miss is not for lack of precision where the model was pruned, or is amply close.
+    is_futile = runs.is_pruned or runs.standing(chosen).closeness_db > runs.goal.ample_db
     again = None if runs.excess(chosen) > 1 or is_futile else safer
     return replace(chosen, alone_db=alone, runs=runs.count, frontier=frontier, safer=again)
 
@@ -59,7 +59,7 @@ def _with_model_options(best: Allocation, runs: Runs) -> Allocation:
     times = best.quantizer.times
     whole = time_of(times, best.choices) or 1
     # A task says how much accuracy is enough, and pruning that speed comes first.
-    wants_more = runs.trials.judge.sqnr_steers and not runs.trials.decisions
+    wants_more = runs.trials.judge.sqnr_steers and not runs.is_pruned
 
     def lacking(allocation: Allocation) -> float:
         under_db = (_AMPLE_DB - runs.standing(allocation).closeness_db) * wants_more

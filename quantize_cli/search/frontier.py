@@ -40,7 +40,7 @@ def frontier_of(menus: Sequence[Menu], prices: Sequence[float]) -> Frontier:
         kept = np.concatenate([x[_best(figures[x, 0], costs[x])] for x in sides if len(x)])
         figures, types = figures[kept], types[kept]
         steps.append((earlier[kept], pick[kept]))
-    picks, places = np.zeros((len(figures), len(menus)), np.int8), np.arange(len(figures))
+    picks, places = np.zeros((len(figures), len(menus)), np.int16), np.arange(len(figures))
     for layer, (earlier, pick) in reversed(list(enumerate(steps))):
         picks[:, layer], places = pick[places], earlier[places]
     return Frontier(figures, picks)

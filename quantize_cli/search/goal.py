@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from quantize_cli.data.sample import Samples
@@ -11,11 +11,13 @@ from quantize_cli.recipe.options import Gates
 from quantize_cli.tasks.judge import Judge, Standing
 from quantize_cli.verdict.intervals import Estimate
 from quantize_cli.verdict.requirement import Requirement
+from quantize_cli.verify.gates import requirements_of
 
 _CAUTION = 0.65  # Of the 95% interval's reach: nine of ten models that meet this hold in truth.
 _MOST_ROOM = 1.5  # Times the fault. A few samples give an interval too wide to steer by.
 _COUNT_NOISE = 1.62  # Of a count's root, for nine checks in ten to meet their own bound.
 _UNDER_PRUNING_DB = 6.0  # Noise this far under what pruning itself loses is not worth any time.
+_PRUNING_CAUTION, _PRUNING_MOST_ROOM = 1.15, 1.75
 _NEAR_DB = 6.0  # Within this, near ties flip in proportion to the size of the noise.
 
 
@@ -23,13 +25,14 @@ class Aim(NamedTuple):
     requirement: Requirement
     caution: float = _CAUTION
     is_count: bool = False
+    most_room: float = _MOST_ROOM
 
     def excess(self, found: Estimate) -> float:
         """Of the fault that fresh samples may show, over the one allowed."""
         fault = self.requirement.fault
         value, worst = fault(found.value), max(fault(found.low), fault(found.high))
         allowed = max(fault(self.requirement.limit), 1e-30)
-        room = min(self.caution * (worst - value), (_MOST_ROOM - 1) * max(value, allowed))
+        room = min(self.caution * (worst - value), (self.most_room - 1) * max(value, allowed))
         return max(value + room, 0) / allowed if math.isfinite(value) else 1e6
 
 
@@ -95,3 +98,25 @@ def goal_of(gates: Gates, judge: Judge, samples: Samples, pruning: Standing | No
     is_gate = (gates.min_sqnr, gates.min_agreement, gates.max_drop) != (None, None, None)
     ample_db = task.ample_db if task and not is_gate and not judge.sqnr_steers else math.inf
     return Goal(aims, f"to reach {' and '.join(words)}", is_gate, ample_db)
+
+
+def for_pruning(goal: Goal, gates: Gates, judge: Judge) -> Goal:
+    """`--max-drop` replaces the floors. Pruning widens its interval, all of which must meet it.
+
+    A model is surest of its training data, where even much pruning changes no answer. The SQNR
+    holds it back then.
+    """
+    asked = {x.name for x in requirements_of(gates)}
+    aims = [x for x in goal.aims if gates.max_drop is None or x.requirement.name in asked]
+    is_given = "min-sqnr" in asked or not judge.task_steers
+    counted = [_with_room(x) for x in aims if x.requirement.name != "min-sqnr"]
+    noises = [x for x in aims if x.requirement.name == "min-sqnr"]
+    if not is_given:
+        noises = [x._replace(caution=0) for x in noises if not judge.shows_small_errors]
+    return replace(goal, aims=[*noises, *counted])
+
+
+def _with_room(aim: Aim) -> Aim:
+    """Pruning is searched right up to the limit, where rounding mostly stops well short of it."""
+    most_room = math.inf if aim.requirement.name == "max-drop" else _PRUNING_MOST_ROOM
+    return aim._replace(caution=max(aim.caution, _PRUNING_CAUTION), most_room=most_room)

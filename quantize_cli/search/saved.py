@@ -12,6 +12,9 @@ from quantize_cli.plan.attention import find_attentions
 from quantize_cli.plan.choose import possible, small_tables
 from quantize_cli.plan.precisions import PRECISIONS
 from quantize_cli.plan.types import Choice
+from quantize_cli.prune.cuts import Cuts
+from quantize_cli.prune.pruner import Pruner
+from quantize_cli.recipe.options import PruneOptions
 from quantize_cli.recipe.values import suggestion
 from quantize_cli.search.quantizer import Allocation
 
@@ -34,13 +37,20 @@ class Saved:
     """Whether the residual stream was."""
     integer_attention: list[str] = field(default_factory=list)
     layers: dict[str, str]
+    pruning: Mapping[str, object] = field(default_factory=dict)
+    """The shares that were `asked`, and the `widths` and `tokens` that they led to."""
+
+    def as_data(self) -> dict[str, Any]:
+        return {key: x for key, x in asdict(self).items() if key != "pruning" or x}
 
     @property
     def sha256(self) -> str:
-        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(self.as_data(), sort_keys=True).encode()).hexdigest()
 
 
-def saved_from(allocation: Allocation) -> Saved:
+def saved_from(allocation: Allocation, asked: PruneOptions, cuts: Cuts) -> Saved:
+    tokens = {str(number): share for number, share in cuts.tokens.items()}
+    pruning = {"asked": asked.shares, "widths": dict(cuts.widths), "tokens": tokens}
     ranges = allocation.quantizer.ranges
     layers = {name: x.precision + _FUSED * x.fuse_bias for name, x in allocation.choices.items()}
     return Saved(
@@ -51,13 +61,14 @@ def saved_from(allocation: Allocation) -> Saved:
         rotated=allocation.quantizer.draft.is_rotated,
         integer_attention=sorted(allocation.quantizer.integer_attention),
         layers=layers,
+        pruning=pruning if _is_searched(asked) else {},
     )
 
 
 def read_saved(given: Any) -> Saved:
     if isinstance(given, dict) and given.get("version") == 1:
         given = {_RENAMED_IN_2.get(key, key): x for key, x in given.items()} | {"version": VERSION}
-    optional = {"padded": False, "rotated": False, "integer_attention": []}
+    optional = {"padded": False, "rotated": False, "integer_attention": [], "pruning": {}}
     match optional | given if isinstance(given, dict) else None:
         case {"version": int(version)} if version != VERSION:
             raise InputError(
@@ -72,6 +83,7 @@ def read_saved(given: Any) -> Saved:
             "rotated": bool(rotated),
             "integer_attention": [*attentions],
             "layers": {**layers},
+            "pruning": dict(pruning),
             **others,
         } if method in METHODS and not others and all(isinstance(x, int) for x in stages):
             for name, precision in layers.items():
@@ -87,10 +99,34 @@ def read_saved(given: Any) -> Saved:
                 rotated=rotated,
                 integer_attention=list(map(str, attentions)),
                 layers={str(name): str(precision) for name, precision in layers.items()},
+                pruning=pruning,
             )
     raise InputError(
         f"The saved choices are damaged, or were saved for other --variants than these. {_REDO}"
     )
+
+
+def saved_cuts(saved: Saved, pruner: Pruner) -> Cuts | None:
+    """None where the options alone give them."""
+    if not (saved.pruning or _is_searched(pruner.options)):
+        return None
+    match saved.pruning:
+        case {"asked": asked, "widths": dict(widths), "tokens": dict(tokens)} if (
+            asked == pruner.options.shares
+        ):
+            sites = pruner.surgery.sites if widths and pruner.sites else {}
+            fits = all(n in sites and x in [*pruner.surgery.errors(n)] for n, x in widths.items())
+            shares = (isinstance(x, float) and 0 < x <= 1 for x in tokens.values())
+            if fits and all(shares) and all(map(str.isdecimal, tokens)):
+                kept = {name: int(width) for name, width in widths.items()}
+                return Cuts(kept, {int(number): x for number, x in tokens.items()})
+    raise InputError(
+        f"The saved pruning does not go with this model, these options or so few samples. {_REDO}"
+    )
+
+
+def _is_searched(asked: PruneOptions) -> bool:
+    return asked.prune_width is not None or asked.prune_tokens == "auto"
 
 
 def check_layers(saved: Saved, layers: Mapping[str, object]) -> None:

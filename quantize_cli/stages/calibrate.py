@@ -20,6 +20,7 @@ from quantize_cli.graph.store import fingerprint
 from quantize_cli.plan.draft import Draft, choices_for_speed
 from quantize_cli.plan.flat_tails import telling_spans
 from quantize_cli.plan.types import Choice
+from quantize_cli.prune.cuts import Cuts
 from quantize_cli.recipe.options import PruneOptions
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.rounding.rounder import Rounder
@@ -43,10 +44,10 @@ class Observed:
     notes: Sequence[str]
 
 
-def calibrated(draft: Draft, check: Check, driver: Driver) -> Allocation:
+def calibrated(draft: Draft, check: Check, driver: Driver, cuts: Cuts) -> Allocation:
     """The first variant calibrates for all that have the same layers."""
     samples, recipe, shared = check.samples, check.recipe, check.shared
-    form = tuple(draft.layers), draft.is_rotated
+    form = tuple(draft.layers), draft.is_rotated, cuts
     if recipe.format.half:
         # With no real samples, made-up ones still show what the weights alone make too large.
         find = partial(unsafe_in_float16, draft.model, samples.calibration or samples.check, driver)
@@ -142,6 +143,6 @@ def _model_key(draft: Draft, source_sha256: str, pruning: PruneOptions) -> str:
     parts = [source_sha256, draft.format.target.units == "all", pruned]
     if pruning.prune_tokens is not None and pruning.prune_merge:
         parts.append("merged")
-    if draft.refinements:
+    if draft.refinements or pruning.prune_width is not None:
         parts += [fingerprint(layer.weight.tensor) for layer in draft.layers.values()]
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""The float model that will be quantized: folded, pruned if asked, and shown to be unchanged."""
+"""The float model that will be quantized: folded, and shown to be unchanged."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -21,9 +21,9 @@ from quantize_cli.numerics.tensors import Feed
 from quantize_cli.plan.layers import find_layers
 from quantize_cli.plan.overrides import read_overrides
 from quantize_cli.plan.targets import Format
+from quantize_cli.prune.cuts import Cuts, Pruned
 from quantize_cli.prune.first_token import keep_first_token_only
-from quantize_cli.prune.tokens import Pruned, prune_tokens
-from quantize_cli.recipe.options import PruneOptions, Scope
+from quantize_cli.recipe.options import Scope
 from quantize_cli.rescale.rotate import with_rotated_streams
 from quantize_cli.support.lazy import chain
 from quantize_cli.support.progress import log
@@ -48,6 +48,10 @@ class Baseline:
     """The layers that the rotation brought."""
 
     @property
+    def cuts(self) -> Cuts:
+        return self.pruned.cuts if self.pruned else Cuts()
+
+    @property
     def doubts(self) -> tuple[str, ...]:
         unstable = (
             f"The float model differs from itself by {self.reference.own_noise_db:.0f} dB when "
@@ -57,9 +61,7 @@ class Baseline:
         return () if self.reference.is_stable else (unstable,)
 
 
-def prepared(
-    source: ir.Model, samples: Samples, fmt: Format, pruning: PruneOptions, driver: Driver
-) -> Baseline:
+def prepared(source: ir.Model, samples: Samples, fmt: Format, driver: Driver) -> Baseline:
     log.debug("preparing the graph")
     every = chain([samples.calibration, samples.check])
     baseline = Baseline(source, reference_for(source, every[0], driver.briefly()), samples.notes)
@@ -70,28 +72,43 @@ def prepared(
         baseline = _fused(baseline, fmt)
     if fmt.target.for_transformers_js:
         baseline = _for_browsers(baseline)
-    model, reference, notes, pruned = baseline.model, baseline.reference, baseline.notes, None
-    feed = next(iter(driver.calls(model, every[:1])), None)
-    if feed and pruning.prune_tokens is not None:
-        pruned = prune_tokens(model, pruning, feed, driver.machine)
-        model = pruned.model
+    trained = fake_quantized_weights(source) > fake_quantized_weights(baseline.model)
+    notes = (_TRAINED,) * trained + (_SAME_DRAWS,) * draws_numbers(baseline.model)
+    return replace(baseline, notes=(*baseline.notes, *notes), keeps_trained_scales=trained)
+
+
+def with_less_work(whole: Baseline, pruned: Pruned | None, fmt: Format) -> Baseline:
+    """The pruned model if there is one, and in any case no token that the outputs do not read."""
+    model, reference, notes = whole.model, whole.reference, whole.notes
+    if pruned:
+        model = (
+            prepare(pruned.model, fmt.opset)
+            if pruned.widths and not pruned.tokens
+            else pruned.model
+        )
         reference = replace(reference, answer=reference.answer_of(model))
+    driver = reference.driver
+    feed = next(iter(driver.calls(model, [reference.sample])), None)
     shorter = keep_first_token_only(model, feed, driver.machine) if feed else None
     if shorter is not None and reference.agrees(shorter):
         note = "The output reads only the first token, so the last layer computes that one alone."
         model, notes = shorter, (*notes, note)
     if fmt.target.static_shapes and (pruned or shorter):
         model = prepare(model, fmt.opset)
-    trained = fake_quantized_weights(source) > fake_quantized_weights(model)
-    notes += (_TRAINED,) * trained + (_SAME_DRAWS,) * draws_numbers(model)
-    return Baseline(model, reference, notes, pruned and pruned.rewritten(model), trained)
+    return replace(
+        whole,
+        model=model,
+        reference=reference,
+        notes=notes,
+        pruned=pruned and pruned.rewritten(model),
+    )
 
 
 def for_four_bits(start: Baseline, rotates: bool, scope: Scope, saved: Collection[str]) -> Baseline:
     """A layer that the user's options or saved choices name keeps that name."""
     named = *saved, *scope.exclude, *scope.include, *read_overrides(scope.overrides).precision
     apart = with_experts_apart(start.model, named)
-    model, count = with_rotated_streams(apart) if rotates and not start.pruned else (apart, 0)
+    model, count = with_rotated_streams(apart) if rotates and not start.cuts.tokens else (apart, 0)
     if not count and apart is start.model:
         return start
     if not start.reference.agrees(model):

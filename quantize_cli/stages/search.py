@@ -16,6 +16,7 @@ from quantize_cli.search.ranking import proposed_overrides, ranked_layers
 from quantize_cli.search.refit import refitted_allocation
 from quantize_cli.search.runs import Runs
 from quantize_cli.search.saved import Saved, with_saved_choices
+from quantize_cli.search.spare import spare_notes
 from quantize_cli.search.tune import with_measured_times
 from quantize_cli.stages.prepare import Baseline
 from quantize_cli.verify.check import Check, data_summary, typical
@@ -28,14 +29,20 @@ def decided(
     start: Allocation, baseline: Baseline, check: Check, saved: Saved | None, variant: str | None
 ) -> Allocation:
     recipe = check.recipe
-    like = check.shared.get(("decided", VARIANTS[variant].follows)) if variant else None
+    like = (
+        check.shared.get(("decided", VARIANTS[variant].follows, baseline.cuts)) if variant else None
+    )
     if like and recipe.format.own_operators and not recipe.effort.refit_samples:
         # The same weights, and float16 adds too little to change what the search found.
         start.quantizer.rounder.done.update(like.quantizer.rounder.done)
         if recipe.strategy.raisable_share and not saved and recipe.gates.max_size is None:
             return replace(start, choices=like.choices)
     found = start if all_float(start.choices) else _searched(start, baseline, check, saved)
-    return check.shared.once(("decided", variant), lambda: found)
+    return check.shared.once(("decided", variant, baseline.cuts), lambda: found)
+
+
+def _runs(start: Allocation, baseline: Baseline, check: Check) -> Runs:
+    return Runs(baseline.model, sum(start.quantizer.work.values()), check, baseline.pruned)
 
 
 def _searched(
@@ -48,7 +55,7 @@ def _searched(
         effort.searches and samples.fit and not samples.synthetic and baseline.reference.is_stable
     )
     is_needed = effort.refit_samples or (strategy.hold_floor and not saved)
-    runs = Runs(start, baseline.model, baseline.pruned, check) if can_judge and is_needed else None
+    runs = _runs(start, baseline, check) if can_judge and is_needed else None
     if runs and effort.refit_samples:
         start = refitted_allocation(start, runs, saved)
     if saved:
@@ -63,7 +70,13 @@ def _searched(
     smaller = small_tables(draft.layers, mirrors, draft.format)
     tables = {name: start.choices[mirrors.get(name, name)] for name in smaller}
     usual = (name for name, x in tables.items() if x.spec.weight_bits == 8 and not x.pinned)
-    return allocated(start.with_choices({name: smaller[name] for name in usual}), runs)
+    found = allocated(start.with_choices({name: smaller[name] for name in usual}), runs)
+    notes = (
+        ()
+        if check.recipe.pruning.shares
+        else check.shared.once("spare", lambda: spare_notes(found, runs))
+    )
+    return replace(found, notes=(*found.notes, *notes))
 
 
 def analyzed(start: Allocation, baseline: Baseline, check: Check) -> Analysis:
@@ -71,7 +84,7 @@ def analyzed(start: Allocation, baseline: Baseline, check: Check) -> Analysis:
         raise InputError("`quantize analyze` measures layers on samples. Give some with --data.")
     if all_float(start.choices):
         raise InputError("it has no weighted layer to quantize, so there is nothing to rank.")
-    runs = Runs(start, baseline.model, baseline.pruned, check)
+    runs = _runs(start, baseline, check)
     final, judge = allocated(start, runs, _MOST_ANALYZED), runs.trials.judge
     found, louder = runs.trials.answers(
         start.quantizer.build(start.choices).model, check.arithmetic

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from quantize_cli.audit.rules import violations
 from quantize_cli.audit.trained import trained_layers
-from quantize_cli.emit.provenance import CHOICES_KEY
+from quantize_cli.emit.provenance import CHOICES_KEY, kept_by
 from quantize_cli.errors import InputError, ToolError
 from quantize_cli.folder.save import StagedFolder
 from quantize_cli.folder.source import FolderSource
@@ -32,10 +32,11 @@ from quantize_cli.search.describe import (
 from quantize_cli.search.quantizer import Allocation, Quantized
 from quantize_cli.search.saved import saved_from
 from quantize_cli.stages.prepare import Baseline
+from quantize_cli.stages.prune import Decision
 from quantize_cli.stages.write import Destination
 from quantize_cli.support.progress import log
 from quantize_cli.verify.check import Check
-from quantize_cli.verify.gates import excess_of
+from quantize_cli.verify.gates import ON_ACCURACY, excess_of
 from quantize_cli.verify.idle_inputs import Doubt
 from quantize_cli.verify.other_inputs import check_other_inputs
 from quantize_cli.verify.shortfalls import with_verdict
@@ -48,41 +49,55 @@ _LEAST_LOSS_MS = 0.05  # Less is lost among the costs of the call itself.
 
 
 def written(
-    allocation: Allocation,
-    baseline: Baseline,
+    decision: Decision,
+    less_pruned: Iterator[Decision],
     check: Check,
     record: Mapping[str, str],
     destination: Destination,
     variant: str | None,
 ) -> Result:
+    (baseline, allocation), pruned = decision, decision.baseline.pruned
     if all_float(allocation.choices) and not baseline.keeps_trained_scales:
         return _nothing_quantized(check.source.label, allocation)
-    quantized, saved = allocation.quantizer.finished(allocation.choices), saved_from(allocation)
-    quantized.model.metadata_props.update({**record, CHOICES_KEY: saved.sha256})
+
+    def instead(other: Decision, looks: int = check.looks) -> Result:
+        return written(
+            other, less_pruned, replace(check, looks=looks), record, destination, variant
+        )
+
+    quantized = allocation.quantizer.finished(allocation.choices)
+    saved = saved_from(allocation, check.recipe.pruning, baseline.cuts)
+    quantized.model.metadata_props.update({**record, CHOICES_KEY: saved.sha256, **kept_by(pruned)})
     _obey_rules(quantized.model, check.format)
     with destination.staged(quantized.model, variant) as file:
         _ = check.trials.judge  # First, so that a bad sample is not blamed on the result.
         try:
-            others = [baseline.pruned.model] if baseline.pruned else []
-            speeds = check.speeds(check.source.model, file.path, *others)
+            speeds = check.speeds(check.source.model, file.path, *[pruned.model] if pruned else [])
             # The cost table can be wrong, and a default result must not be slower than float.
             floats = in_float(allocation, "integers were timed as slower than float here")
             may_change = check.recipe.strategy.float_where_faster and CHOICES_KEY not in record
             if may_change and _is_slower(speeds) and floats.choices != allocation.choices:
-                return written(floats, baseline, check, record, destination, variant)
+                return instead(Decision(baseline, floats))
             result = _verified(check, baseline, allocation, quantized, file, speeds)
         except RunError as error:
             raise ToolError(
                 f"the quantized model does not run, so it was not written: {error} "
                 "This is a fault in quantize; --exclude on the node named may avoid it."
             ) from error
-        if allocation.safer and result.data and (excess := excess_of(result)) > 1:
-            safer, again = allocation.safer(excess), replace(check, looks=result.data.looks + 1)
-            if not safer.is_like(allocation):
-                return written(safer, baseline, again, record, destination, variant)
+        looks = result.data.looks + 1 if result.data else 0
+        is_harmed = result.next_step or any(
+            x.name in ON_ACCURACY for x in result.gates if not x.passed
+        )
+        if is_harmed and (other := next(less_pruned, None)):
+            return instead(other, looks)
+        if allocation.safer and looks and (excess := excess_of(result)) > 1:
+            safer = Decision(baseline, allocation.safer(excess))
+            if not safer.allocation.is_like(allocation):
+                return instead(safer, looks)
         if result.status == "ok":
             destination.keep(file, variant)
-    result = replace(result, method=check.recipe.ranges.method, choices=asdict(saved))
+            check.shared.setdefault("written cuts", (baseline.cuts, pruned and pruned.room_db))
+    result = replace(result, method=check.recipe.ranges.method, choices=saved.as_data())
     named = destination.named(result, variant)
     return named if result.status == "ok" else replace(named, output=None)
 

@@ -66,6 +66,12 @@ class Judge:
         return self.units > 0
 
     @property
+    def shows_small_errors(self) -> bool:
+        return self.task is not None and self.task.is_sensitive(
+            total_of(self._tallies(self.reference))
+        )
+
+    @property
     def sqnr_steers(self) -> bool:
         return self.holds_sqnr or not self.task_steers
 
@@ -257,8 +263,10 @@ class Judge:
             sides = [answers if own == fold else self.reference for own in folds]
             mixed = replace(found, quantized_score=metric.score(_one_from_each(sides)))
             rows.append((-mixed.drop_percent * len(folds), folds.count(fold)))
-        # A score that some fold leaves as it was is a count, which one more sample could lower.
-        miss = np.array([-100, 1]) * len(folds) / len(places) if not np.all(rows) else None
+        # A score that folds leave as it was is a count, which one more sample could lower.
+        # One fold may do that by chance, as in a correlation of ranks.
+        is_count = sum(not change for change, _ in rows) > len(rows) // _FOLDS
+        miss = np.array([-100, 1]) * len(folds) / len(places) if is_count else None
         gain = estimate(np.array(rows), lambda sums: sums[:, 0] / sums[:, 1], True, miss)
         low, high = (found.drop_percent + gain.value - end for end in (gain.high, gain.low))
         return replace(found, low=low, high=high)

@@ -153,6 +153,10 @@ class Task(ABC, Generic[Item]):
         """The best way to tell, from tallies like these, the agreement on further samples."""
         return self.share
 
+    def is_sensitive(self, exact: Tally) -> bool:
+        """Whether answers like the float model's, with this tally, can change by small errors."""
+        return True
+
     def figures(self, total: Tally) -> dict[str, float]:
         """Other measures of the agreement."""
         return {}

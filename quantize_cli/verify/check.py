@@ -1,6 +1,7 @@
 """Accuracy, task score and speed of a model against the float one."""
 
 import itertools
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from quantize_cli.errors import InputError
 from quantize_cli.graph.load import Source
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.plan.targets import Format
-from quantize_cli.prune.tokens import Pruned
+from quantize_cli.prune.cuts import Pruned
 from quantize_cli.recipe.options import Gates
 from quantize_cli.recipe.resolve import Recipe
 from quantize_cli.recipe.task_names import TASK_NAMES
@@ -256,7 +257,9 @@ class Check:
         added = alone.judge.signal.qualities(*alone.answers(quantized, self.arithmetic))
         own, added = ((), ()) if self.samples.synthetic else (own, added)
         measured = own, judge.score(answers), speeds[0].speedup if speeds else None, added
-        return Pruning(pruned.keep, pruned.layers, pruned.score, *measured, pruned.merged)
+        shares, widths = tuple(pruned.tokens.values()), (pruned.widths, pruned.width_share)
+        keep = round(statistics.geometric_mean(shares or [1]), 6)
+        return Pruning(keep, pruned.layers, pruned.score, *measured, pruned.merged, shares, *widths)
 
 
 def typical(feeds: Sequence[Feed]) -> Feed:
@@ -271,5 +274,5 @@ def by_size(feeds: Sequence[Feed]) -> list[Feed]:
 
 
 def data_summary(samples: Samples, looks: int = 1) -> DataSummary:
-    counts = len(samples.calibration), len(samples.check)
+    counts = len(samples.calibration_ids), len(samples.check)
     return DataSummary(samples.description, *counts, samples.held_out, samples.synthetic, looks)

@@ -65,8 +65,9 @@ def with_verdict(result: Result, model: ir.Model, doubts: Sequence[Doubt], check
 
 
 def _with_floor(result: Result, recipe: Recipe) -> Result:
-    """What pruning loses was asked for, and a task score shows whether it matters."""
-    if not result.outputs or (result.pruning and result.task):
+    """What a given share or --max-drop loses was asked for, and the score shows if it matters."""
+    is_asked = recipe.gates.max_drop is not None or {*recipe.pruning.shares.values()} != {"auto"}
+    if not result.outputs or (result.pruning and result.task and is_asked):
         return result
     found, fmt = result.agreement, recipe.format
     wanted = Requirement(
@@ -80,7 +81,7 @@ def _with_floor(result: Result, recipe: Recipe) -> Result:
         return replace(result, floor=floor, notes=(note, *notes) if floor.needed else notes)
     steps = (
         (result.output, None),  # Another tool's file.
-        (result.pruning, "keep more tokens"),
+        (result.pruning, "prune less"),
         (not recipe.effort.searches, "leave out --effort fast"),
         (
             fmt.precision.weight_bits < 8,

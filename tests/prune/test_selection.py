@@ -20,7 +20,7 @@ def selected(weights, real, share, *policy):
     builder = Builder(model)
     mask = None if real is None else inputs[1]
     length = size_of(builder, inputs[0], 3)
-    selection = select_tokens(builder, inputs[0], mask, length, Policy(Fraction(share), *policy))
+    selection = select_tokens(builder, inputs[0], mask, length, Policy([Fraction(share)], *policy))
     model.graph.outputs.append(selection.indices)
     return run(model, feed)
 

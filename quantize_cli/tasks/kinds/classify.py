@@ -18,6 +18,7 @@ from quantize_cli.tasks.task import Tally, Task, TaskSetup, wrong_outputs
 
 _LEAST = 1e-9  # Keeps the logarithm of a probability that was rounded to 0 finite.
 _SMALL_LEAD = 1.5  # In logits. A wider band holds more samples, and is less evenly filled.
+_ENOUGH_NEAR_TIES = 5  # Fewer do not tell how common they are.
 _SHOWN = 3
 
 
@@ -103,6 +104,9 @@ class Classify(Task[Array]):
         changed, expected = total.units - total.agreed, _crossing(total)
         is_coarse = total.extra[1] > total.units * _SMALL_LEAD / 2
         return self.share if is_coarse or changed - 2 * math.sqrt(changed) > expected else _by_leads
+
+    def is_sensitive(self, exact: Tally) -> bool:
+        return bool(exact.extra[0] >= _ENOUGH_NEAR_TIES)
 
     def panel(self, item: Array, other: Array, feed: Feed) -> Panel:
         names, picture = decisions.class_names(self.setup), drawing.shown(feed, self.setup.bgr)
