@@ -67,8 +67,8 @@ def sentiment(data: Path, folder: Path, counts: tuple[int, int]) -> Feeds:
     training = read_table(data / "text/sst2_train500.tsv")[: counts[0]]
     development = read_table(data / "text/sst2_dev.tsv")[: counts[1]]
     return Feeds(
-        _encode(folder, [row["sentence"] for row in training], pad=True),
-        _encode(folder, [row["sentence"] for row in development]),
+        encode(folder, [row["sentence"] for row in training], pad=True),
+        encode(folder, [row["sentence"] for row in development]),
         [int(row["label"]) for row in development],
     )
 
@@ -84,7 +84,7 @@ def long_sentiment(data: Path, folder: Path, counts: tuple[int, int], length: in
             " ".join(random.choice(pools[(index + (k % 3 == 1)) % 2]) for k in range(length // 8))
             for index in range(count)
         ]
-        return _encode(folder, texts, length=length)
+        return encode(folder, texts, length=length)
 
     labels = [index % 2 for index in range(counts[1])]
     return Feeds(
@@ -101,8 +101,8 @@ def similarity(data: Path, folder: Path, counts: tuple[int, int], types: bool = 
     others = [row["sentence1"] for row in rows if row["sentence1"] not in seen]
     calibration = others[:: len(others) // counts[0]][: counts[0]]
     return Feeds(
-        _encode(folder, calibration, pad=True, types=types),
-        _encode(folder, evaluation, types=types),
+        encode(folder, calibration, pad=True, types=types),
+        encode(folder, evaluation, types=types),
         [float(row["score"]) for row in pairs],
         {"sentences.txt": "\n".join(calibration).encode()},
     )
@@ -167,7 +167,7 @@ def _tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def _encode(
+def encode(
     folder: Path, texts: list[str], pad: bool = False, types: bool = False, length: int = LENGTH
 ) -> list[Feed]:
     tokenizer = _tokenizer(folder)

@@ -55,6 +55,7 @@ COLUMNS = {
     "Score lost": "{drop_percent:z.1f}%",
     "Printed agreement": "{printed agreement:.1f}%",
     "Printed interval": "{printed task}: {printed low:.1f}-{printed high:.1f}%",
+    "Over unpruned": "{over unpruned:.2f}x",
     "Over the peer": "{over the peer:.2f}x",
     "Printed score": "{printed quantized_score:.2%}",
     "False passes": "{false passes %:.0f}%",

@@ -205,6 +205,19 @@ SUITES = {
             Trial("distilbert-long", UNMERGED, last=True),
         ],
     ),
+    "thinner": Suite(
+        (
+            "Score",
+            "Agreement",
+            *FIGURES,
+            "MB",
+            "Over float",
+            "Over unpruned",
+            "Over the peer",
+            "Time s",
+        ),
+        _listings("thinner", "distilbert vit ner reranker minilm resnet50", "sources"),
+    ),
     "openvino": Suite(
         ("Score", "Float score", "SQNR dB", "Speed-up", "Latency ms", "In integers"),
         [
