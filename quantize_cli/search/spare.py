@@ -1,6 +1,6 @@
 """A quick probe of whether a model has so much to spare that pruning is worth a mention."""
 
-from quantize_cli.numerics.surgeon import weakest_first
+from quantize_cli.numerics.surgeon import removal_order, weakest_first
 from quantize_cli.prune.cuts import Cuts
 from quantize_cli.prune.pruner import Pruner
 from quantize_cli.prune.widths import Surgery
@@ -12,6 +12,7 @@ from quantize_cli.support.progress import log
 _MOST_USED = 0.4  # Of the harm that the floor allows. If quantization takes more, little is spare.
 _WORK = 1e7, 3e10  # Of one call. A smaller model is fast already, and a larger one dear to probe.
 _DEEPEST = 4096  # Inputs of a layer. The probe's time grows with their cube.
+_DEEPEST_IN_ORDER = 1024  # Up to this, the order that sees redundant units is quick enough.
 _MUCH = 0.15  # Of the work.
 
 
@@ -30,7 +31,9 @@ def spare_notes(chosen: Allocation, runs: Runs) -> tuple[str, ...]:
         widths = {name: x.widths[len(x.widths) // 2] for name, x in sites.items()}
         if (saved := 1 - pruner.work.share(Cuts(widths))) < _MUCH:
             return ()
-        surgery = Surgery(model, sites, {}, rows, driver.machine.threads, weakest_first)
+        is_small = all(site.depth <= _DEEPEST_IN_ORDER for site in sites.values())
+        ordering = removal_order if is_small else weakest_first
+        surgery = Surgery(model, sites, {}, rows, driver.machine.threads, ordering)
         excess = runs.goal.excess(runs.measured(surgery.narrowed(widths), how="all"))
     except RunError as error:
         log.debug("the probe for spare width does not run: %s", error)

@@ -223,9 +223,11 @@ def test_a_loop_s_cache_keeps_its_shape(make, tmp_path):
         assert (before.input, before.output) == (after.input, after.output)
 
 
-@pytest.mark.parametrize(("distinct", "is_named"), [(4, True), (64, False)])
-def test_a_default_run_names_the_flag_only_where_much_is_spare(distinct, is_named, monkeypatch):
+@pytest.mark.parametrize(("distinct", "inner", "is_named"), [(4, 256, True), (64, 64, False)])
+def test_a_default_run_names_the_flag_only_where_much_is_spare(
+    distinct, inner, is_named, monkeypatch
+):
     monkeypatch.setattr("quantize_cli.search.spare._WORK", (0, np.inf))
-    result = run(classifier(distinct, inner=64), task="classify").result
+    result = run(classifier(distinct, inner), task="classify").result
     assert any("try --prune-width auto" in note for note in result.notes) == is_named
     assert result.pruning is None
