@@ -16,7 +16,17 @@ from benchmarks import hub_feeds, runtimes, tasks
 from benchmarks.encoders.jobs import JOBS
 from benchmarks.subjects import SUBJECTS, from_hub
 from benchmarks.trial import CORES, slug
-from benchmarks.workspace import FOLDER, QUANTIZE, ROOT, FeedFolder, Record, Workspace, write_feeds
+from benchmarks.workspace import (
+    QUANTIZE,
+    ROOT,
+    FeedFolder,
+    Record,
+    Workspace,
+    data_option,
+    sources_option,
+    work_option,
+    write_feeds,
+)
 from quantize_cli.numerics.tensors import Feed
 from quantize_cli.runtime.timing import time_interleaved
 
@@ -136,9 +146,9 @@ def measured(name: str, space: Workspace, sources: Path, keep: bool) -> Iterator
 
 @click.command()
 @click.argument("names", type=click.Choice(CASES), nargs=-1, required=True)
-@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarking.md.")
-@click.option("--sources", type=FOLDER(exists=True), required=True, help="The same.")
-@click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
+@data_option
+@sources_option
+@work_option
 @click.option("--keep", is_flag=True, help="Measure the files that an earlier run wrote.")
 def main(names: tuple[str, ...], data: Path, sources: Path, work: Path, keep: bool) -> None:
     for name in names:

@@ -17,6 +17,13 @@ from quantize_cli.numerics.tensors import Feed
 ROOT = Path(__file__).parent.parent
 QUANTIZE = (sys.executable, "-m", "quantize_cli")
 FOLDER = functools.partial(click.Path, file_okay=False, resolve_path=True, path_type=Path)
+_GIVEN = {"type": FOLDER(exists=True), "required": True, "help": "See docs/benchmarking.md."}
+data_option, sources_option, exports_option = (
+    click.option(x, **_GIVEN) for x in ("--data", "--sources", "--exports")
+)
+work_option = click.option(
+    "--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache."
+)
 
 Record = dict[str, Any]
 

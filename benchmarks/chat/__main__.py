@@ -13,7 +13,7 @@ from benchmarks.chat import scores, webgpu
 from benchmarks.chat.texts import texts_by_kind
 from benchmarks.folders.scores import Folders
 from benchmarks.meter import measure
-from benchmarks.workspace import FOLDER, QUANTIZE, ROOT, Record
+from benchmarks.workspace import QUANTIZE, Record, data_option, exports_option, work_option
 
 CALIBRATION_PHOTOS, FRESH_PHOTOS, HOUR = 200, 12, 3600
 
@@ -71,9 +71,9 @@ CASES = {case.__name__: case for case in (named, large, wide, smolvlm)}
 
 @click.command()
 @click.argument("names", type=click.Choice([*CASES, *webgpu.CASES]), nargs=-1, required=True)
-@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarking.md.")
-@click.option("--exports", type=FOLDER(exists=True), required=True, help="The same.")
-@click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
+@data_option
+@exports_option
+@work_option
 @click.option("--keep", is_flag=True, help="Score the folders that an earlier run wrote.")
 def main(names: tuple[str, ...], data: Path, exports: Path, work: Path, keep: bool) -> None:
     for name in names:

@@ -20,14 +20,15 @@ from benchmarks.suites import HEADLINE
 from benchmarks.tasks import sqnr_db
 from benchmarks.trial import slug
 from benchmarks.workspace import (
-    FOLDER,
     QUANTIZE,
-    ROOT,
     FeedFolder,
     Record,
     Workspace,
+    data_option,
     noting_failure,
     read_record,
+    sources_option,
+    work_option,
     write_feeds,
 )
 from quantize_cli.numerics.tensors import Feed
@@ -117,9 +118,9 @@ def _closeness(model: Path, found: elsewhere.Outputs, feeds: Sequence[Feed]) -> 
 
 @click.command()
 @click.argument("names", type=click.Choice([*TRIED, "variants"]), nargs=-1, required=True)
-@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarking.md.")
-@click.option("--sources", type=FOLDER(exists=True), required=True, help="The same.")
-@click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
+@data_option
+@sources_option
+@work_option
 @click.option("--model", "only", multiple=True, help="Leave the other models out.")
 def main(
     names: tuple[str, ...], data: Path, sources: Path, work: Path, only: tuple[str, ...]

@@ -13,7 +13,17 @@ import numpy as np
 from benchmarks.encoders.jobs import JOBS
 from benchmarks.jobs.job import session
 from benchmarks.subjects import from_hub
-from benchmarks.workspace import FOLDER, QUANTIZE, ROOT, FeedFolder, Record, Workspace, write_feeds
+from benchmarks.workspace import (
+    QUANTIZE,
+    ROOT,
+    FeedFolder,
+    Record,
+    Workspace,
+    data_option,
+    sources_option,
+    work_option,
+    write_feeds,
+)
 from quantize_cli.runtime.timing import time_interleaved
 
 TIMING_SECONDS = 8
@@ -61,9 +71,9 @@ def measured(name: str, space: Workspace, sources: Path) -> Iterator[Record]:
 
 @click.command()
 @click.argument("names", type=click.Choice(JOBS), nargs=-1, required=True)
-@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarking.md.")
-@click.option("--sources", type=FOLDER(exists=True), required=True, help="The same.")
-@click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
+@data_option
+@sources_option
+@work_option
 def main(names: tuple[str, ...], data: Path, sources: Path, work: Path) -> None:
     for name in names:
         for row in measured(name, Workspace(data, work), sources):

@@ -12,7 +12,7 @@ import click
 from benchmarks.folders import scores
 from benchmarks.hub_feeds import read_table, speech_files
 from benchmarks.meter import measure
-from benchmarks.workspace import FOLDER, QUANTIZE, ROOT, Record
+from benchmarks.workspace import QUANTIZE, Record, data_option, exports_option, work_option
 from quantize_cli.runtime.processor import kernels_saturate
 
 CALIBRATION_CLIPS, CALIBRATION_CHARACTERS, QUESTIONS = 40, 120_000, 200
@@ -87,9 +87,9 @@ CASES = {case.__name__: case for case in (whisper, smollm2, t5, large)}
 
 @click.command()
 @click.argument("names", type=click.Choice(CASES), nargs=-1, required=True)
-@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarking.md.")
-@click.option("--exports", type=FOLDER(exists=True), required=True, help="The same.")
-@click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
+@data_option
+@exports_option
+@work_option
 @click.option("--keep", is_flag=True, help="Score the folders that an earlier run wrote.")
 def main(names: tuple[str, ...], data: Path, exports: Path, work: Path, keep: bool) -> None:
     for name in names:

@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from benchmarks.heads.shapes import SIZE, write_dataset
-from benchmarks.workspace import FOLDER, QUANTIZE, ROOT, Record
+from benchmarks.workspace import QUANTIZE, Record, work_option
 
 TASKS = {"pose": "pose", "instances": "segment", "oriented": "obb"}
 _EPOCHS = 12
@@ -59,7 +59,7 @@ def measured(name: str, folder: Path) -> Iterator[Record]:
 
 @click.command()
 @click.argument("names", type=click.Choice(TASKS), nargs=-1, required=True)
-@click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
+@work_option
 def main(names: tuple[str, ...], work: Path) -> None:
     for name in names:
         for row in measured(name, work / "heads" / name):

@@ -14,7 +14,16 @@ import numpy as np
 from benchmarks.jobs import denoiser, detectors, fit, floors, retrieval, segmenters, transcribers
 from benchmarks.jobs.job import Job, session
 from benchmarks.peers import repair
-from benchmarks.workspace import FOLDER, QUANTIZE, ROOT, Record, Workspace, write_feeds
+from benchmarks.workspace import (
+    QUANTIZE,
+    ROOT,
+    Record,
+    Workspace,
+    data_option,
+    sources_option,
+    work_option,
+    write_feeds,
+)
 from quantize_cli.runtime.timing import time_interleaved
 
 JOBS = {
@@ -47,9 +56,9 @@ HOPELESS = 0.5  # A file this slow is no rival, and takes minutes to score.
 
 @click.command()
 @click.argument("names", type=click.Choice(JOBS), nargs=-1, required=True)
-@click.option("--data", type=FOLDER(exists=True), required=True, help="See docs/benchmarking.md.")
-@click.option("--sources", type=FOLDER(exists=True), required=True, help="The same.")
-@click.option("--work", type=FOLDER(), default=ROOT / "benchmarks/work", help="Models and cache.")
+@data_option
+@sources_option
+@work_option
 @click.option(
     "--floors", "variants", is_flag=True, help="Hold agreement against the labels' score."
 )

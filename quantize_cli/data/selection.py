@@ -23,6 +23,7 @@ HOLD_OUT_AT_MOST = 32  # More narrow an SQNR little, and each costs two runs.
 _HALVE_FROM = 4  # For a gate, which needs evidence, and for sequences, which have many steps.
 _ENOUGH_TO_CALIBRATE = 32  # A task or a gate takes up to half of the others.
 _CHECK_ONE_TEXT_IN = 4
+_CHECK_ONE_REFIT_IN = 4  # Pruning needs the others for its rows.
 _CACHE_BYTES = 1 << 30
 _LIST = 8  # Documents of one query. More give more pairs, from fewer queries.
 _LEAST_TO_CHOOSE, _MOST_TO_CHOOSE = 4, 64
@@ -65,7 +66,7 @@ def hold_out(samples: Sequence[Sample], context: Context, counts_events: bool = 
     if counts_events and context.options.is_gated:  # A count proves little on few samples.
         count = max(count, len(groups) - 2 * _ENOUGH_TO_CALIBRATE)
     if context.options.refits:
-        count = min(count, len(groups) // (2 if context.options.is_gated else _CHECK_ONE_TEXT_IN))
+        count = min(count, len(groups) // (2 if context.options.is_gated else _CHECK_ONE_REFIT_IN))
     check, calibration = _parted(picks, groups[: max(count, 2)])
     return Selection(in_order(calibration), in_order(check), held_out=True)
 

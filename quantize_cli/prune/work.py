@@ -27,9 +27,8 @@ class Work:
         nodes, lone = list(model.graph), first_token_nodes(model.graph, probe)
         self._whole = np.array([_multiplications(node, probe) for node in nodes], float)
         for node, link in lone.items():
-            self._whole[nodes.index(node)] /= (probe.dims(node.outputs[0]) or ())[link.output or 0][
-                0
-            ]
+            tokens = (probe.dims(node.outputs[0]) or ())[link.output or 0]
+            self._whole[nodes.index(node)] /= tokens[0]
         names = list(map(name_of, nodes))
         self._sites = {n: (np.isin(names, [*x.nodes]), x.count) for n, x in sites.items()}
         self._attentions = list(map(nodes.index, attentions))

@@ -60,7 +60,9 @@ def pruner_for(whole: Baseline, check: Check) -> Pruner:
             f"{fitting[0]} fits the model to real samples, and checks it on others. "
             "Give a few hundred different ones with --data."
         )
-    sample = typical(samples.calibration or samples.check)
+    # Finding a typical sample reads several, which a run that prunes nothing need not pay for.
+    some = samples.calibration or samples.check
+    sample = typical(some) if recipe.pruning.shares else whole.reference.sample
     given = len(samples.calibration_ids) + len(samples.check)
     driver, names_layers = whole.reference.driver, recipe.scope != Scope()
     return Pruner(whole.model, recipe.pruning, driver, sample, samples.refit, given, names_layers)
