@@ -102,7 +102,8 @@ def _by_token(writer: Writer, x: ir.Value, form: TokenScale) -> tuple[ir.Value, 
         else writer.op("Max", peaks, np.float32(form.floor))
     )
     parameters = writer.ranges.grid(8).fit(form.low, 1)
-    return writer.round_trip(writer.op("Div", x, sizes), *parameters, 8), sizes
+    scaled = writer.op("Mul", x, writer.op("Reciprocal", sizes))  # A Div takes half as long again.
+    return writer.round_trip(scaled, *parameters, 8), sizes
 
 
 WRITERS: Mapping[str, Callable[[Writer, ir.Node, Layer, RoundedLayer], None]] = {

@@ -62,19 +62,12 @@ class Writer(Builder):
 
     def codes(self, x: ir.Value, scale: float, zero_point: int, bits: int) -> ir.Value:
         """Quantize, for readers that need no DequantizeLinear."""
-        codes = self.op("QuantizeLinear", x, *self.parameters(scale, zero_point, bits))
-        self.skip_node()
-        return codes
+        return self.op("QuantizeLinear", x, *self.parameters(scale, zero_point, bits))
 
     def parameters(self, scale: float, zero_point: int, bits: int) -> tuple[Array, Array]:
         if self.target.signed and bits == 8:
             return np.array(scale, np.float32), np.array(zero_point - 128, np.int8)
         return np.array(scale, np.float32), np.array(zero_point, self._code_type(bits))
-
-    def skip_node(self) -> None:
-        """Leave one node's names unused, so that a model's names stay the same in every release."""
-        self.fresh("t")
-        self.fresh("n")
 
     def shared(self, key: Hashable, write: Callable[[], T]) -> T:
         """What `write` gave the first time, so that layers that read one tensor share its nodes."""

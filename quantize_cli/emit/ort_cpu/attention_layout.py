@@ -42,9 +42,8 @@ def put_tokens_first(writer: Writer, layers: Mapping[str, Layer]) -> None:
         # Unless it is the codes that are turned, a reader left behind would quantize them again.
         if choice.spec.static_bits or len(projections) == len(group):
             turned = writer.before(first).op("Transpose", first.inputs[0], perm=_TOKENS_FIRST)
-            if choice.fuse_bias:
-                writer.skip_node()
-            elif choice.spec.static_bits:  # The runtime moves the Transpose onto the codes.
+            if choice.spec.static_bits and not choice.fuse_bias:
+                # The runtime moves the Transpose onto the codes.
                 parameters = writer.ranges.parameters(layers[name_of(first)].input, 8)
                 turned = writer.round_trip(turned, *parameters, 8)
             for projection in projections:
