@@ -5,9 +5,10 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from quantize_cli.graph.attention import AttentionNodes, attentions_in
+from quantize_cli.graph.attention import SWAP_HEADS, AttentionNodes, attentions_in
 from quantize_cli.graph.edit import Builder, attribute, input_at, is_op, remove_unused
 from quantize_cli.graph.rewrite import operand
+from quantize_cli.prune.lengths import integers
 from quantize_cli.prune.probe import Probe
 
 MASK_INPUT = 3
@@ -34,11 +35,24 @@ class Mask:
 class Attention:
     product: ir.Node
     """The MatMul of the weights and the values, or an Attention operator."""
+    scoring: ir.Node
+    """The MatMul of the queries and the keys, or that same operator."""
     masks: tuple[Mask, ...]
 
     @property
     def context(self) -> ir.Value:
         return self.product.outputs[0]
+
+    def likeness(self, builder: Builder, probe: Probe) -> ir.Value:
+        """[batch, tokens, width]: the keys, with the heads side by side."""
+        features, rank = operand(self.scoring, 1), len(probe.dims(self.context) or ())
+        order = [0, 3, 1, 2] if is_op(self.scoring, "MatMul") else SWAP_HEADS
+        if len(probe.dims(features) or ()) != rank:  # Its heads lie in the batch axis.
+            features, order = self.context, SWAP_HEADS
+        if rank == 4:
+            by_token = builder.op("Transpose", features, perm=list(order))
+            features = builder.op("Reshape", by_token, integers(0, 0, -1))
+        return builder.op("Cast", features, to=ir.DataType.FLOAT)
 
     def expose_weights(self, name: str) -> ir.Value:
         """The attention weights. An Attention operator gains an output of this name for them."""
@@ -96,13 +110,14 @@ def _fused(node: ir.Node) -> Attention | None:
         return None
     mask = input_at(node, MASK_INPUT)
     if mask is None:
-        return Attention(node, ())
+        return Attention(node, node, ())
     kind: MaskKind = "shows" if mask.dtype == ir.DataType.BOOL else "added"
-    return Attention(node, (Mask(node, MASK_INPUT, kind),))
+    return Attention(node, node, (Mask(node, MASK_INPUT, kind),))
 
 
 def _spelled_out(found: AttentionNodes) -> Attention:
-    return Attention(found.weighing, tuple(x for step in found.to_softmax for x in _mask_of(*step)))
+    masks = tuple(x for step in found.to_softmax for x in _mask_of(*step))
+    return Attention(found.weighing, found.product, masks)
 
 
 def _mask_of(node: ir.Node, scores: int) -> tuple[Mask, ...]:

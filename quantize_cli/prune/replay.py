@@ -4,25 +4,11 @@ The least noise can change which tokens are kept or merged. That draws pruning's
 would be counted as quantization's.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import onnx_ir as ir
 
-from quantize_cli.drivers.driver import Driver
 from quantize_cli.graph.edit import remove_unused, values_by_name
-from quantize_cli.numerics.tensors import Feed
-from quantize_cli.runtime.taps import with_taps
-from quantize_cli.support.lazy import Lazy
-
-
-def with_decisions(
-    model: ir.Model, decisions: Collection[str], samples: Sequence[Feed], driver: Driver
-) -> Sequence[Feed]:
-    """Each sample, and beside it the values that `model` gives these tensors."""
-    if not decisions:
-        return samples
-    made = list(driver.answers(with_taps(model, decisions)[0], samples))
-    return Lazy(len(samples), lambda index: samples[index] | made[index])
 
 
 def replaying(model: ir.Model, decisions: Collection[str]) -> ir.Model:

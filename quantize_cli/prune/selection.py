@@ -19,6 +19,7 @@ HIDDEN_BELOW = SOFT_MASK + 1
 position bias does that for every query."""
 
 _FLOAT, _INT = ir.DataType.FLOAT, ir.DataType.INT64
+_NO_SCORE, _FAR = np.float32(-1), np.float32(1e15)
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,18 @@ def select_tokens(
     length: Length,
     policy: Policy,
     step: int = 0,
+    distances: ir.Value | None = None,
 ) -> KeptTokens:
-    """Choose among `length` tokens by attention `weights` of [batch, heads, queries, keys]."""
+    """Choose among `length` tokens by attention `weights` of [batch, heads, queries, keys].
+
+    Where the others will be merged, `distances` are the squared ones between the tokens.
+    """
     first = builder.op("Equal", positions(builder, length), first_token(builder, real))
     scores = _scores(builder, weights, real, first, policy.score)
+    if distances is not None:
+        hosts = builder.op("Where", first, _NO_SCORE, scores) if policy.keep_first else scores
+        hosts = hosts if real is None else builder.op("Where", real, hosts, _NO_SCORE)
+        scores = _loss_if_merged(builder, scores, hosts, distances)
     if policy.keep_first:
         scores = builder.op("Where", first, np.float32(np.finfo(np.float32).max), scores)
     kept = _share_of(builder, length, policy.shares[step])
@@ -78,7 +87,7 @@ def select_tokens(
     else:
         count = builder.reduce("ReduceSum", builder.op("Cast", real, to=_INT), 1)
         quota = _share_of(builder, count, policy.shares[step])
-        scores = builder.op("Where", real, scores, np.float32(-1))
+        scores = builder.op("Where", real, scores, _NO_SCORE)
         ranking = builder.node("TopK", scores, as_operand(length), outputs=2).outputs[1]
         ranks = _ranks_to_keep(builder, kept, count, quota)
         indices = builder.op("GatherElements", ranking, ranks, axis=1)
@@ -106,6 +115,16 @@ def _scores(
         # Not a product: the row of a padded query may be NaN.
         votes = builder.op("Where", voters, votes, np.float32(0))
     return builder.reduce("ReduceSum", votes, 1, 0)
+
+
+def _loss_if_merged(
+    builder: Builder, scores: ir.Value, hosts: ir.Value, distances: ir.Value
+) -> ir.Value:
+    """A token is missed little, however much attention it gets, if one like it gets more."""
+    own, other = (builder.op("Unsqueeze", x, integers(n)) for x, n in ((scores, 1), (hosts, 2)))
+    to_better = builder.op("Where", builder.op("Greater", other, own), distances, _FAR)
+    gap = builder.reduce("ReduceMin", to_better, 1, 0)
+    return builder.op("Mul", scores, builder.op("Mul", gap, gap))
 
 
 def _share_of(builder: Builder, count: Length, share: Fraction) -> Length:

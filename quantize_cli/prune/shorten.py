@@ -111,19 +111,21 @@ class _Rewriter:
         if not self._lengths:
             self._lengths.append(fixed_length or size_of(builder, weights, 3))
         real = real_tokens(builder, masks, weights)
+        distances = None
+        if policy.merge:
+            distances = merging.squared_distances(builder, layer.likeness(builder, self._probe))
         selection = select_tokens(
-            builder, weights, real, self._lengths[-1], policy, len(self._selections)
+            builder, weights, real, self._lengths[-1], policy, len(self._selections), distances
         )
         self._selections.append(selection)
         self._lengths.append(selection.length)
         rank = len(self._dims(context))
-        if policy.merge:
+        if distances is not None:
             self._contexts.add(context)
-            features = merging.features_of(builder, context, rank)
             earlier = self._merges[-1] if self._merges else None
             self._merges.append(
                 merging.merge_dropped(
-                    builder, features, real, selection, earlier, policy.keep_first
+                    builder, distances, real, selection, earlier, policy.keep_first
                 )
             )
         shorter = self._cut(context, rank - 2, len(self._selections), rank, policy.merge)

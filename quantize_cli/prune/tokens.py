@@ -39,18 +39,15 @@ def prune_tokens(
     options: PruneOptions,
     feed: Feed,
     machine: Machine,
-    tokens: Mapping[int, float] | None = None,
+    tokens: Mapping[int, float],
 ) -> Pruned:
-    """A model that keeps a share of its tokens after the attention of a few layers.
-
-    `tokens` gives the layers and their shares, in place of those in the options.
-    """
+    """A model that keeps these shares of its tokens after the attention of these layers."""
     probe = _probe_encoder(model, feed, machine)
     result = model.clone()
     unflatten_softmax(result, probe)
     layers = self_attention(result.graph, probe)
-    numbers = layer_numbers(list(tokens) if tokens else options.prune_layers, len(layers))
-    tokens = {x: tokens[x] if tokens else float(options.prune_tokens or 1) for x in numbers}
+    numbers = layer_numbers(list(tokens), len(layers))
+    tokens = {x: tokens[x] for x in numbers}
     shares = [Fraction(max(1, round(x * _FINEST_SHARE)), _FINEST_SHARE) for x in tokens.values()]
     chosen = [layers[number - 1] for number in numbers]
     stream = _token_stream(result.graph, chosen, probe)
@@ -74,9 +71,7 @@ def default_layers(count: int, parts: int = 4) -> tuple[int, ...]:
     return tuple(sorted({count * part // parts + 1 for part in range(1, parts)} - {count})) or (1,)
 
 
-def layer_numbers(asked: Sequence[int] | None, count: int) -> tuple[int, ...]:
-    if asked is None:
-        return default_layers(count)
+def layer_numbers(asked: Sequence[int], count: int) -> tuple[int, ...]:
     if not asked or not all(1 <= number <= count for number in asked):
         raise InputError(
             f"--prune-layers {','.join(map(str, asked))}: the model has {count} attention "

@@ -17,11 +17,8 @@ from quantize_cli.prune.lengths import integers, positions, size_of
 from quantize_cli.prune.selection import KeptTokens, first_token
 
 _FLOAT = ir.DataType.FLOAT
-_LAST_RESORT, _NEVER = np.float32(-1e30), np.float32(-1e35)
+_LAST_RESORT, _NEVER = np.float32(1e30), np.float32(1e35)
 _NOWHERE = np.int64(-1)
-ATTENTION_POWER = 0.8
-"""In a Softmax, n merged tokens count as n to this power. Their mean is more typical than any of
-them, and at the full count it draws more attention than they did together."""
 
 
 @dataclass(frozen=True)
@@ -34,31 +31,34 @@ class Merge:
     """[batch, 1, kept]: how many of the original tokens each stands for."""
 
 
+def squared_distances(builder: Builder, features: ir.Value) -> ir.Value:
+    """[batch, tokens, tokens], from [batch, tokens, width]."""
+    turned = builder.op("Transpose", features, perm=[0, 2, 1])
+    products = builder.op("MatMul", builder.op("Mul", features, np.float32(-2)), turned)
+    column = builder.reduce("ReduceSumSquare", features, 2)
+    row = builder.op("Transpose", column, perm=[0, 2, 1])
+    return builder.op("Add", builder.op("Add", products, column), row)
+
+
 def merge_dropped(
     builder: Builder,
-    features: ir.Value,
+    distances: ir.Value,
     real: ir.Value | None,
     selection: KeptTokens,
     earlier: Merge | None,
     spare_first: bool,
 ) -> Merge:
-    """`features` are [batch, tokens, width]. Padding is merged with nothing."""
+    """Padding is merged with nothing."""
     indices, slots = selection.indices, positions(builder, selection.length)
-    kept = builder.op(
-        "GatherND", features, builder.op("Unsqueeze", indices, integers(2)), batch_dims=1
-    )
-    # The nearest k to x is the one with the largest x.k - k.k / 2.
-    offset = builder.op("Mul", builder.reduce("ReduceSumSquare", kept, 2, 0), np.float32(-0.5))
+    hosts = builder.op("Unsqueeze", indices, integers(2))
+    homes = builder.op("GatherND", distances, hosts, batch_dims=1)
     if spare_first:
-        first = builder.op("Equal", indices, first_token(builder, real))
-        offset = builder.op("Where", first, _LAST_RESORT, offset)
+        first = builder.op("Unsqueeze", first_token(builder, real), integers(-1))
+        homes = builder.op("Where", builder.op("Equal", hosts, first), _LAST_RESORT, homes)
     if real is not None:
-        offset = builder.op(
-            "Where", builder.op("GatherElements", real, indices, axis=1), offset, _NEVER
-        )
-    products = builder.op("MatMul", features, builder.op("Transpose", kept, perm=[0, 2, 1]))
-    nearness = builder.op("Add", products, builder.op("Unsqueeze", offset, integers(1)))
-    homes = builder.op("ArgMax", nearness, axis=2, keepdims=0)
+        is_real = builder.op("GatherElements", real, indices, axis=1)
+        homes = builder.op("Where", builder.op("Unsqueeze", is_real, integers(2)), homes, _NEVER)
+    homes = builder.op("ArgMin", homes, axis=1, keepdims=0)
     if real is not None:
         homes = builder.op("Where", real, homes, _NOWHERE)
     own = builder.op("Expand", slots, builder.op("Shape", indices))
@@ -71,14 +71,6 @@ def merge_dropped(
     totals = builder.reduce("ReduceSum", parts, 2)
     counts = builder.op("Transpose", totals, perm=[0, 2, 1])
     return Merge(homes, builder.op("Div", parts, totals), counts)
-
-
-def features_of(builder: Builder, context: ir.Value, rank: int) -> ir.Value:
-    """An attention's result as [batch, tokens, width], with the heads side by side."""
-    if rank == 4:
-        by_token = builder.op("Transpose", context, perm=[0, 2, 1, 3])
-        context = builder.op("Reshape", by_token, integers(0, 0, -1))
-    return builder.op("Cast", context, to=_FLOAT)
 
 
 def averaged(
@@ -108,7 +100,7 @@ def count_in(builder: Builder, counts: ir.Value, node: ir.Node, axis: int, rank:
     x = operand(node, 0)
     builder.before(node)
     if is_op(node, "Softmax"):
-        counts = _attention_bias(builder, counts)
+        counts = builder.op("Log", counts)
     elif is_op(node, "ReduceMean"):
         counts = builder.op("Div", counts, builder.reduce("ReduceMean", counts, 2))
     shape = integers(0, *(-1 if other == axis else 1 for other in range(1, rank)))
@@ -119,7 +111,7 @@ def count_in(builder: Builder, counts: ir.Value, node: ir.Node, axis: int, rank:
 def count_in_attention(builder: Builder, counts: ir.Value, node: ir.Node) -> None:
     """The same for an Attention operator, whose only way in is its mask."""
     builder.before(node)
-    bias = builder.op("Unsqueeze", _attention_bias(builder, counts), integers(1))
+    bias = builder.op("Unsqueeze", builder.op("Log", counts), integers(1))
     mask = input_at(node, MASK_INPUT)
     if mask is not None and mask.dtype == ir.DataType.BOOL:
         bias, mask = builder.op("Where", mask, bias, np.finfo(np.float32).min), None
@@ -130,10 +122,6 @@ def count_in_attention(builder: Builder, counts: ir.Value, node: ir.Node) -> Non
     queries = builder.op("Concat", size_of(builder, operand(node, 0), -2), integers(1), axis=0)
     node.resize_inputs(MASK_INPUT + 1)
     node.replace_input_with(MASK_INPUT, builder.op("Expand", bias, queries))
-
-
-def _attention_bias(builder: Builder, counts: ir.Value) -> ir.Value:
-    return builder.op("Mul", builder.op("Log", counts), np.float32(ATTENTION_POWER))
 
 
 def _typed_like(builder: Builder, x: ir.Value, model: ir.Value) -> ir.Value:

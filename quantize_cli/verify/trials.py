@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from quantize_cli.drivers.answers import kept
 from quantize_cli.drivers.driver import Driver, unusable_sample
 from quantize_cli.graph.draws import draws_numbers
 from quantize_cli.numerics.tensors import Feed
-from quantize_cli.prune.replay import replaying, with_decisions
+from quantize_cli.prune.replay import replaying
 from quantize_cli.runtime.session import Optimize, RunError
-from quantize_cli.support.lazy import chain
+from quantize_cli.runtime.taps import with_taps
+from quantize_cli.support.lazy import Lazy, chain
 from quantize_cli.tasks.judge import Judge
 from quantize_cli.tasks.signal import Louder
 from quantize_cli.tasks.task import Task, TaskSetup
@@ -78,13 +79,25 @@ class Trials:
         return chain([[feed for _, feed in self._louder], self.samples])
 
     @cached_property
-    def _exact(self) -> Sequence[Feed]:
-        how = reference_arithmetic(self.reference)
+    def _tapped(self) -> Sequence[Feed]:
+        """Answers and decisions from one run, since another may break a near tie otherwise."""
+        how, model = reference_arithmetic(self.reference), self.reference
+        model = with_taps(model, self.decisions, keep_outputs=True)[0] if self.decisions else model
         try:
-            return kept(self.driver.answers(self.reference, self._feeds, how, self.label))
+            return kept(self.driver.answers(model, self._feeds, how, self.label))
         except RunError as error:
             raise unusable_sample(error) from error
 
+    def _part(self, index: int, decided: bool) -> Feed:
+        return {x: y for x, y in self._tapped[index].items() if (x in self.decisions) == decided}
+
+    @cached_property
+    def _exact(self) -> Sequence[Feed]:
+        found = self._tapped
+        return Lazy(len(found), partial(self._part, decided=False)) if self.decisions else found
+
     @cached_property
     def _decided(self) -> Sequence[Feed]:
-        return with_decisions(self.reference, self.decisions, self._feeds, self.driver)
+        if not self.decisions:
+            return self._feeds
+        return Lazy(len(self._feeds), lambda index: self._feeds[index] | self._part(index, True))

@@ -11,6 +11,9 @@ import onnx_ir as ir
 
 from quantize_cli.graph.edit import input_specs
 from quantize_cli.graph.prepare import prepare
+from quantize_cli.prune.attention import find_attention
+from quantize_cli.prune.tokens import default_layers, prune_tokens
+from quantize_cli.recipe.options import PruneOptions
 from quantize_cli.runtime.session import Machine, Session
 from quantize_cli.stages.load import load_model
 
@@ -86,22 +89,25 @@ def softmax(x):
     return e / e.sum(-1, keepdims=True)
 
 
-def choose(weights, share, score, keep_first, keep_order):
+def choose(weights, share, score, keep_first, keep_order, distances=None):
     """The tokens to keep of one unpadded sample, from its [heads, queries, keys] attention."""
     scores = weights[:, 0].sum(0) if score == "first-token" else weights.sum((0, 1))
+    if distances is not None:
+        better = [np.flatnonzero(scores > own) for own in scores]
+        better = [x[x >= keep_first] for x in better]
+        scores *= [row[x].min(initial=1e15) ** 2 for row, x in zip(distances, better, strict=True)]
     if keep_first:
         scores[0] = np.inf
     kept = np.argsort(-scores, kind="stable")[: math.ceil(Fraction(str(share)) * len(scores))]
     return np.sort(kept) if keep_order else kept
 
 
-def merge(x, counts, context, kept, spare_first):
+def merge(x, counts, context, distances, kept, spare_first):
     """Each kept token becomes the mean of itself and the dropped ones that are nearest to it."""
     hosts = [token for token in kept if token != 0 or not spare_first] or kept
     groups = {token: [token] for token in kept}
     for token in sorted(set(range(len(x))) - set(kept)):
-        distances = [np.linalg.norm(context[token] - context[host]) for host in hosts]
-        groups[hosts[np.argmin(distances)]].append(token)
+        groups[hosts[np.argmin(distances[token, hosts])]].append(token)
 
     def means(values):
         return np.array([np.average(values[g], axis=0, weights=counts[g]) for g in groups.values()])
@@ -120,17 +126,20 @@ def reference(x, head, layers, share, score, keep_first, keep_order, merges):
         q, k, v = (
             (x @ WEIGHTS[f"w{part}{i}"]).reshape(len(x), HEADS, -1).swapaxes(0, 1) for part in "qkv"
         )
-        weights = softmax(q @ k.swapaxes(1, 2) + 0.8 * np.log(counts))
+        weights = softmax(q @ k.swapaxes(1, 2) + np.log(counts))
         context = (weights @ v).swapaxes(0, 1).reshape(x.shape)
         if i + 1 in layers:
-            kept = choose(weights, share, score, keep_first, keep_order)
-            dropped = x[kept], counts[kept], context[kept]
-            x, counts, context = merge(x, counts, context, kept, keep_first) if merges else dropped
+            distances = np.square(k[:, :, None] - k[:, None]).sum((0, 3)) if merges else None
+            kept = choose(weights, share, score, keep_first, keep_order, distances)
+            if merges:
+                x, counts, context = merge(x, counts, context, distances, kept, keep_first)
+            else:
+                x, counts, context = x[kept], counts[kept], context[kept]
         x = x + context @ WEIGHTS[f"wo{i}"]
         x = x + np.tanh(x @ WEIGHTS[f"wf{i}"])
     pooled = {
         "mean": np.average(x, axis=0, weights=counts),
-        "attended": softmax(x.sum(1) + 0.8 * np.log(counts)) @ x,
+        "attended": softmax(x.sum(1) + np.log(counts)) @ x,
     }
     return pooled.get(head, x[0])
 
@@ -154,6 +163,13 @@ def feed_for(model, lengths=(11, 7, 2)):
             )
         feed[spec.name] = values.astype(spec.dtype)
     return feed
+
+
+def prune(model, share=0.6, lengths=(9,), layers=None, **options):
+    options = PruneOptions(**{f"prune_{name}": value for name, value in options.items()})
+    layers = default_layers(len(find_attention(model.graph))) if layers is None else layers
+    feed = feed_for(model, lengths)
+    return prune_tokens(model, options, feed, MACHINE, dict.fromkeys(layers, share))
 
 
 def run(model, feed):

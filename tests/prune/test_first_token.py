@@ -3,8 +3,6 @@ import pytest
 
 from quantize_cli.prune import first_token
 from quantize_cli.prune.first_token import keep_first_token_only
-from quantize_cli.prune.tokens import prune_tokens
-from quantize_cli.recipe.options import PruneOptions
 from tests.prune.encoders import (
     AVERAGERS,
     CLASSIFIERS,
@@ -16,6 +14,7 @@ from tests.prune.encoders import (
     encoder,
     exported,
     feed_for,
+    prune,
     run,
     weighted_rows,
 )
@@ -46,7 +45,7 @@ def test_query_projection_and_feed_forward_get_one_token_in_exports(name):
 @pytest.mark.parametrize("name", ["vit-dynamo-sdpa-18", "bert-script-sdpa-17"])
 def test_it_applies_after_pruning(name):
     model = exported(name)
-    pruned = prune_tokens(model, PruneOptions(prune_tokens=0.7), feed_for(model), MACHINE)
+    pruned = prune(model, 0.7)
     assert single_token_layers(pruned.model) == 4
 
 

@@ -4,10 +4,8 @@ import onnx
 import pytest
 
 from quantize_cli.prune.first_token import keep_first_token_only
-from quantize_cli.prune.tokens import prune_tokens
-from quantize_cli.recipe.options import PruneOptions
 from quantize_cli.runtime.session import Session
-from tests.prune.encoders import MACHINE, exported, feed_for
+from tests.prune.encoders import MACHINE, exported, feed_for, prune
 
 
 def fused(model, path):
@@ -20,6 +18,6 @@ def fused(model, path):
 def test_the_runtime_still_fuses_every_gelu_and_layer_norm(name, tmp_path):
     model = exported(name)
     feed = feed_for(model)
-    pruned = prune_tokens(model, PruneOptions(prune_tokens=0.7), feed, MACHINE).model
+    pruned = prune(model, 0.7).model
     both = keep_first_token_only(pruned, feed, MACHINE)
     assert fused(both, tmp_path / "both.onnx") == {"Gelu": 3, "Norm": 7}

@@ -7,21 +7,20 @@ import pytest
 
 from quantize_cli.errors import InputError
 from quantize_cli.graph.prepare import prepare
-from quantize_cli.prune.tokens import default_layers, prune_tokens
+from quantize_cli.prune.tokens import default_layers
 from quantize_cli.recipe.keywords import make_options
-from quantize_cli.recipe.options import PruneOptions
 from tests.prune.encoders import (
     AVERAGERS,
     CLASSIFIERS,
     DECODER,
     HEAD,
-    MACHINE,
     MASKS,
     assert_close,
     assert_well_formed,
     encoder,
     exported,
     feed_for,
+    prune,
     reference,
     run,
     weighted_rows,
@@ -33,12 +32,6 @@ LENGTHS = (11, 7, 2)
 @pytest.fixture(params=[True, False], ids=["merged", "dropped"])
 def merge(request):
     return request.param
-
-
-def prune(model, share=0.6, lengths=(9,), **options):
-    named = {f"prune_{name}": value for name, value in options.items()}
-    options = PruneOptions(prune_tokens=share, **named)
-    return prune_tokens(model, options, feed_for(model, lengths), MACHINE)
 
 
 def assert_matches_numpy(model, head, layers, *policy, lengths=LENGTHS):
@@ -144,13 +137,8 @@ def test_the_attention_operator_is_pruned_like_the_operators_it_stands_for(merge
     assert_close(*(run(prune(model, merge=merge).model, feed) for model in (fused, plain)))
 
 
-@pytest.fixture
-def full_count(monkeypatch):
-    monkeypatch.setattr("quantize_cli.prune.tome.ATTENTION_POWER", 1)
-
-
 @pytest.mark.parametrize("head", HEAD)
-def test_at_full_count_merging_copies_changes_no_output_where_dropping_does(head, full_count):
+def test_merging_copies_changes_no_output_where_dropping_does(head):
     model = encoder(head=head)
     feed = feed_for(model, (12, 12))
     feed["x0"] = feed["x0"][:, [0] + [1] * 11]
@@ -159,13 +147,21 @@ def test_at_full_count_merging_copies_changes_no_output_where_dropping_does(head
     assert np.abs(run(dropped, feed) - run(model, feed)).max() > 0.01
 
 
-def test_a_mean_of_all_but_the_first_token_counts_merged_copies(full_count):
+def test_a_mean_of_all_but_the_first_token_counts_merged_copies():
     head = "s = Slice(x3, i1, far, i1) y = ReduceMean<keepdims=0>(s, i1)"
     edit = ("int64[1] i0", "int64[1] far = {9223372036854775807}, int64[1] i0")
     model = encoder("none", head, edit=edit)
     feed = feed_for(model, (12, 12))
     feed["x0"] = feed["x0"][:, [0] + [1] * 3 + [2] * 8]
     assert_close(run(prune(model, 0.9).model, feed), run(model, feed))
+
+
+def test_a_rare_token_stays_while_a_more_attended_one_has_a_near_copy():
+    model = encoder("none")
+    feed = feed_for(model, (12,) * 8)
+    feed["x0"][:, 7:] = feed["x0"][:, 2:7] * 1.00001
+    pruned = prune(model, 0.58, layers=(1,)).model
+    assert_close(run(pruned, feed), run(model, feed))
 
 
 def test_freeing_the_first_token_warns_only_where_the_output_reads_it():

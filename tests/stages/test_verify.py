@@ -117,7 +117,7 @@ def test_a_gate_applies_to_pruning_and_quantization_together():
 def test_quantization_is_measured_with_the_tokens_that_the_float_model_kept():
     """A model that keeps other tokens differs by about as much as pruning itself loses."""
     model = encoder()
-    case = ir.to_proto(model), [feed_for(model, lengths=(n, 40)) for n in range(60, 76)]
+    case = ir.to_proto(model), [feed_for(model, lengths=(n, 40)) for n in range(60, 188)]
     pruned, whole = (run(case, effort="fast", **x).result for x in ({"prune_tokens": 0.3}, {}))
     assert pruned.pruning.quantization_outputs[0].sqnr_db > whole.sqnr_db - 4
 
