@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from quantize_cli.calibrate.collect import observe
@@ -22,6 +23,7 @@ from quantize_cli.verify.trials import Trials
 DB_FOR_TIME = 18  # While a model lacks accuracy, 1% more time must buy a hundredth of this.
 _DB_FOR_A_SHARE = 10 / math.log(10)  # Likewise, what 1% less noise is worth.
 _STEM_SHARE = 0.1  # Of the multiplications. Convolutions with more are the model, not its stem.
+_NEGLIGIBLE = 0.01  # Of the time.
 _LONG = 700  # Tokens. With fewer, finding the ranges of queries and keys takes what is gained.
 _UNCLIPPED = "To reach the floor, no range clips a peak: this model's signal is in its rare peaks."
 
@@ -80,8 +82,24 @@ def _float_stem(start: Allocation, _: Trials) -> Allocation:
 def _without(kind: str, start: Allocation, trials: Trials) -> Allocation:
     """Only a task can show that a precaution is needless."""
     draft = start.quantizer.draft
+    plain, times = draft.format.precision.name, start.quantizer.times
     names = getattr(draft, kind) if trials.judge.task_steers else ()
-    return start.with_choices(dict.fromkeys(names, Choice(draft.format.precision.name)))
+
+    def cost(name: str) -> float:
+        return (
+            times[name].by_precision[start.choices[name].precision]
+            - times[name].by_precision[plain]
+        )
+
+    def gain(name: str) -> float:
+        own = draft.errors.get(name, {})
+        return own.get(plain, 0) - own.get(start.choices[name].precision, math.inf)
+
+    # Most of the error is often in a few layers, which cost next to nothing to keep.
+    best = sorted((x for x in sorted(names) if gain(x) > 0), key=lambda x: cost(x) / gain(x))
+    spare = _NEGLIGIBLE * time_of(times, start.choices)
+    kept = {x for x, spent in zip(best, accumulate(map(cost, best)), strict=True) if spent <= spare}
+    return start.with_choices({x: Choice(plain) for x in names if x not in kept})
 
 
 def _integer_scores(start: Allocation, trials: Trials) -> Allocation:
