@@ -184,7 +184,8 @@ class _Division:
         fit += range(len(chosen.calibration), len(calibration))
         identities, refit = tuple(x.identity for x in calibration), [calibration[x] for x in fit]
         if context.options.refits:  # Ranges and rounding need far fewer.
-            others, fit = sorted({*range(len(calibration))} - {*fit}), evenly(fit, _ENOUGH_TO_ROUND)
+            others = evenly(sorted({*range(len(calibration))} - {*fit}), _ENOUGH_TO_ROUND // 3)
+            fit = evenly(fit, _ENOUGH_TO_ROUND)
             calibration, fit = [calibration[x] for x in (*fit, *others)], [*range(len(fit))]
         return Samples(
             feeds_of([pick.sample for pick in calibration]),

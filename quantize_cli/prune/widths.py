@@ -1,7 +1,7 @@
 """Models with fewer heads and channels, whose remaining weights make up for the others."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -42,6 +42,9 @@ class Surgery:
     rows: RowSample
     threads: int
     ordering: Callable[[Moments, Array, Array], tuple[Array, Array]] = removal_order
+    _refits: dict[tuple[str, int, int], tuple[ir.TensorProtocol, Array]] = field(
+        default_factory=dict
+    )
 
     @cached_property
     def rankings(self) -> dict[str, Ranking]:
@@ -71,11 +74,15 @@ class Surgery:
         kept = {x.name: self.rankings[x.name].order[x.count - widths[x.name] :] for x in sites}
         readers = [(site, place) for site in sites for place in range(len(site.readers))]
 
-        def refitted(which: tuple[Site, int]) -> tuple[Array, Array]:
-            site, reader = which[0], which[0].readers[which[1]]
-            seen = Moments(*(x.numpy() for x in self.rankings[site.name].moments[which[1]]))
-            rows = reader.rows_kept(kept[site.name])
-            return without_inputs(seen, reader.layer.weight.matrix()[0], rows)
+        def refitted(which: tuple[Site, int]) -> tuple[ir.TensorProtocol, Array]:
+            site, place = which
+            if (key := (site.name, place, widths[site.name])) not in self._refits:
+                seen = Moments(*(x.numpy() for x in self.rankings[site.name].moments[place]))
+                reader = site.readers[place]
+                weight, rows = reader.layer.weight, reader.rows_kept(kept[site.name])
+                weights, shift = without_inputs(seen, weight.matrix()[0], rows)
+                self._refits[key] = stash(weight.from_matrix(weights[None])), shift
+            return self._refits[key]
 
         # All weights are refitted before any is cut, since a layer may belong to two sites.
         refits = ordered_map(refitted, readers, self.threads)
@@ -84,7 +91,7 @@ class Surgery:
             bias = shift + (layer.bias.tensor.numpy() if layer.bias else 0)
             if not (widths[site.name] or place):
                 bypass(build, nodes, self.joins[site.name], layer, bias)
-            set_constant(build, nodes[layer.name], 1, layer.weight.from_matrix(weights[None]))
+            set_constant(build, nodes[layer.name], 1, weights.numpy())
             if layer.takes_bias:
                 node, index = (layer.bias.node, layer.bias.index) if layer.bias else (layer.name, 2)
                 set_constant(build, nodes[node], index, bias)

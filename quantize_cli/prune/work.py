@@ -13,7 +13,7 @@ from quantize_cli.prune.first_token import first_token_nodes
 from quantize_cli.prune.probe import Probe
 from quantize_cli.prune.sites import Site
 
-_SELECTION = 0.15  # Of one encoder layer's work: choosing and merging tokens takes about as long.
+_SELECTION = 0.3  # Of one encoder layer's work: choosing and merging tokens takes about as long.
 
 
 class Work:

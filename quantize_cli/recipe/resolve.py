@@ -94,7 +94,7 @@ def resolve(options: Options) -> Recipe:
             **vars(_part(Reading, options)),
             calibrates=bool(precision.static_bits or options.driver or refits or is_auto),
             refits=refits,
-            scores_search=options.max_drop is not None,
+            scores_search=options.max_drop is not None and not is_auto,
             needs_score=options.max_drop is not None,
             is_gated=limits != (None, None, None),
             # Statistics files are merged, and must then have no sample in common.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from quantize_cli.data.sample import Samples
-from quantize_cli.numerics.affine import noise_of
+from quantize_cli.numerics.affine import decibels, noise_of
 from quantize_cli.recipe.options import Gates
 from quantize_cli.tasks.judge import Judge, Standing
 from quantize_cli.verdict.intervals import Estimate
@@ -18,6 +18,7 @@ _MOST_ROOM = 1.5  # Times the fault. A few samples give an interval too wide to 
 _COUNT_NOISE = 1.62  # Of a count's root, for nine checks in ten to meet their own bound.
 _UNDER_PRUNING_DB = 6.0  # Noise this far under what pruning itself loses is not worth any time.
 _PRUNING_CAUTION, _PRUNING_MOST_ROOM = 1.15, 1.75
+_CROSSING = 0.4  # Of a normal error's spread: how far it moves a lead towards 0, on average.
 _NEAR_DB = 6.0  # Within this, near ties flip in proportion to the size of the noise.
 
 
@@ -101,10 +102,10 @@ def goal_of(gates: Gates, judge: Judge, samples: Samples, pruning: Standing | No
 
 
 def for_pruning(goal: Goal, gates: Gates, judge: Judge) -> Goal:
-    """`--max-drop` replaces the floors. Pruning widens its interval, all of which must meet it.
+    """`--max-drop` replaces the floors.
 
     A model is surest of its training data, where even much pruning changes no answer. The SQNR
-    holds it back then.
+    holds it back then, as if the leads on other data were spread evenly up to those seen.
     """
     asked = {x.name for x in requirements_of(gates)}
     aims = [x for x in goal.aims if gates.max_drop is None or x.requirement.name in asked]
@@ -112,11 +113,12 @@ def for_pruning(goal: Goal, gates: Gates, judge: Judge) -> Goal:
     counted = [_with_room(x) for x in aims if x.requirement.name != "min-sqnr"]
     noises = [x for x in aims if x.requirement.name == "min-sqnr"]
     if not is_given:
-        noises = [x._replace(caution=0) for x in noises if not judge.shows_small_errors]
+        floors = (x.requirement.limit for x in counted if x.requirement.name == "min-agreement")
+        limits = (decibels(1, ((1 - x / 100) / _CROSSING) ** 2) for x in floors)
+        noises = [Aim(Requirement("min-sqnr", x)) for x in limits if not judge.shows_small_errors]
     return replace(goal, aims=[*noises, *counted])
 
 
 def _with_room(aim: Aim) -> Aim:
     """Pruning is searched right up to the limit, where rounding mostly stops well short of it."""
-    most_room = math.inf if aim.requirement.name == "max-drop" else _PRUNING_MOST_ROOM
-    return aim._replace(caution=max(aim.caution, _PRUNING_CAUTION), most_room=most_room)
+    return aim._replace(caution=max(aim.caution, _PRUNING_CAUTION), most_room=_PRUNING_MOST_ROOM)

@@ -49,7 +49,8 @@ class Runs:
         wanted = affordable, max(affordable // 8, min(int(opening / (work + 1)), affordable))
         many, few = map(min, map(max, wanted, least), _MOST_SAMPLES)
         if prunes:  # It flatters the samples that it fits, and its errors vary more among them.
-            many, few = len(choose) - choose.fitted or many, min(3 * few, _MOST_SAMPLES[1])
+            many = len(choose) - choose.fitted or many
+            few = min(max(3 * few, affordable), _MOST_SAMPLES[1])
 
         plain = check.trials_on(choose.first(many), model)
         plain = replace(plain, driver=check.driver.briefly())

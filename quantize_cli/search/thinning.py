@@ -1,46 +1,35 @@
-"""The cuts that do least harm for the work that they save, and the most that a goal allows."""
+"""The cuts that do least harm for the work that they save."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from itertools import combinations, pairwise, product
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.errors import InputError
-from quantize_cli.numerics.affine import decibels, noise_of
+from quantize_cli.numerics.affine import noise_of
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.prune.cuts import Cuts
 from quantize_cli.prune.pruner import Pruner
-from quantize_cli.recipe.options import DEFAULT_FLOOR_DB
+from quantize_cli.prune.widths import Surgery
 from quantize_cli.runtime.session import RunError
 from quantize_cli.search.frontier import Menu, frontier_of
-from quantize_cli.search.quantizer import Allocation
 from quantize_cli.search.runs import Runs
+from quantize_cli.support.parallel import ordered_map
 from quantize_cli.support.progress import log, track
-from quantize_cli.tasks.judge import Standing
 from quantize_cli.tasks.signal import Signal
 
-WORTHWHILE = 0.05  # Of the time. For less, a model is not fitted to the user's samples.
 _PROBED_ERROR = 1e-3  # Of a site's whole output. A smaller one says nothing about larger ones.
-_WIDTH_POWER = 2  # Later layers absorb a small error, but not a large one.
-_TOKEN_SHARES, _PROBED_SHARE = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2), 0.5
-_TOKEN_POWER = 3  # The harm grows about so with the share that is dropped, since the idle go first.
-_MEASURED_POWER = 0.7  # Along the frontier, the measured harm grows so with the estimated one.
-_TRIALS, _AIM = 3, 0.9
-_MOST_STEP = 6  # Times the harm. Further from the goal, a trial does not tell how far it is.
-_SAFER = 2.5  # Times less harm, for a second try.
+_SMALL_ERROR = 1 / 6  # Of the probed one.
+_TOKEN_SHARES, _PROBED_SHARE = (0.9, 0.8, 0.7, 0.6, 0.5, 0.45, 0.4, 0.3, 0.2), 0.5
+_TOKEN_POWER = 2.5  # The harm grows about so with the share that is gone, since the idle go first.
+_TOKEN_PARTS, _MOST_SELECTIONS = 6, 3
 
 Steps = list[tuple[Cuts, float]]
 """One site's or one layer's, each with its harm."""
-
-
-class Room(NamedTuple):
-    cuts: Cuts
-    quantization_db: float
-    """How close the quantized model must then be to the pruned one."""
 
 
 def noise_on_few(model: ir.Model, runs: Runs) -> float:
@@ -55,31 +44,56 @@ def noise_on_few(model: ir.Model, runs: Runs) -> float:
 
 
 def width_options(pruner: Pruner, runs: Runs) -> Iterator[Steps]:
-    """One run shows a site's harm at half its width, and its own error tells that at the others."""
-    surgery = pruner.surgery
-    for name, site in track(surgery.sites.items(), "weighing heads and channels"):
-        errors = surgery.errors(name)
-        least = _PROBED_ERROR * errors[min(errors)]
-        telling = (x for x in site.widths if 2 * x <= site.count and errors[x] >= least)
-        probed = next(telling, site.widths[-1])
+    """One run shows a site's harm at half its width, and its own error tells that at the others.
+
+    Harm grows with the square of a large error. Some models absorb a small one, and others pass
+    it on in proportion: one more run, with a small error at every site, shows which.
+    """
+    surgery, probes = pruner.surgery, dict[str, tuple[float, dict[int, float]]]()
+    halves = [{name: _telling_width(surgery, name)} for name in surgery.sites]
+    models = ordered_map(surgery.narrowed, halves, surgery.threads)
+    for half, model in track(zip(halves, models, strict=True), "weighing widths", len(halves)):
+        ((name, width),) = half.items()
         try:
-            harm = noise_on_few(surgery.narrowed({name: probed}), runs)
+            harm, errors = noise_on_few(model, runs), surgery.errors(name)
         except RunError as error:  # The export works out some size in a way that no cut follows.
             log.debug("%s stays whole: %s", name, error)
             continue
-        growth = {
-            x: (error / (errors[probed] + 1e-15)) ** _WIDTH_POWER for x, error in errors.items()
-        }
-        yield [(Cuts({name: x}), harm * growth[x]) for x in errors if x < site.count]
+        probes[name] = harm, {x: y / (errors[width] + 1e-15) for x, y in errors.items()}
+    # No site may drown the others.
+    level = _SMALL_ERROR * float(np.median([harm for harm, _ in probes.values()] or [0]))
+    small = {
+        name: min(x for x, y in sizes.items() if y <= _SMALL_ERROR and y * harm <= level)
+        for name, (harm, sizes) in probes.items()
+    }
+    linear = sum(harm * sizes[small[name]] for name, (harm, sizes) in probes.items())
+    passed = noise_on_few(surgery.narrowed(small), runs) / linear if linear else 1
+    log.debug("small errors do %.2f of their share of the harm", passed)
+    for name, (harm, sizes) in probes.items():
+        narrower = ((x, y) for x, y in sizes.items() if x < surgery.sites[name].count)
+        yield [(Cuts({name: x}), harm * max(passed * y, y * y)) for x, y in narrower]
+
+
+def _telling_width(surgery: Surgery, name: str) -> int:
+    site, errors = surgery.sites[name], surgery.errors(name)
+    least = _PROBED_ERROR * errors[min(errors)]
+    telling = (x for x in site.widths if 2 * x <= site.count and errors[x] >= least)
+    return next(telling, site.widths[-1])
 
 
 def token_options(pruner: Pruner, runs: Runs) -> Iterator[Steps]:
-    for number in track(pruner.token_layers(5), "weighing tokens"):
+    """All schedules are one row, since each selection has only what the earlier ones left."""
+    gains, schedules = dict[int, float](), Steps()
+    for number in track(pruner.token_layers(_TOKEN_PARTS), "weighing tokens"):
         harm = noise_on_few(pruner.pruned(Cuts({}, {number: _PROBED_SHARE})).model, runs)
-        growth = (((1 - x) / (1 - _PROBED_SHARE)) ** _TOKEN_POWER for x in _TOKEN_SHARES)
-        yield [
-            (Cuts({}, {number: x}), harm * y) for x, y in zip(_TOKEN_SHARES, growth, strict=True)
-        ]
+        gains[number] = harm / (1 - _PROBED_SHARE) ** _TOKEN_POWER
+    for count in range(1, _MOST_SELECTIONS + 1):
+        for layers, left in product(combinations(gains, count), combinations(_TOKEN_SHARES, count)):
+            steps = dict(zip(layers, pairwise((1, *left)), strict=True))
+            shares = {n: round(after / before, 2) for n, (before, after) in steps.items()}
+            added = np.diff([(1 - x) ** _TOKEN_POWER for x in (1, *left)])
+            schedules.append((Cuts({}, shares), float(added @ [gains[n] for n in layers])))
+    yield schedules
 
 
 @dataclass(frozen=True)
@@ -133,53 +147,3 @@ class Ladder:
                 f"The least is {math.ceil(100 * min(shares)) / 100:g}."
             )
         return self.cuts(int(np.argmax(np.array(shares) <= share)))
-
-
-def fastest_holding(ladder: Ladder, start: Allocation, runs: Runs) -> list[Room]:
-    """The most speed that holds the goal, and then less. `start` is for the ladder's base.
-
-    Pruning and quantization share the harm that is allowed. Finer precisions leave more of it to
-    pruning, so each point of their frontier is tried with the cuts that fit beside it.
-    """
-    pruner, seen = ladder.pruner, list[Standing]()
-    quantized = runs.measured(
-        start.quantizer.build(start.choices).model, False, runs.check.arithmetic
-    )
-    both, first = noise_of(quantized.closeness_db), 0.0
-    if ladder.base:
-        first = noise_of(runs.measured(pruner.pruned(ladder.base).model, False).closeness_db)
-    rounding, times = _precisions(start, max(both - first, both / 20))
-    allowed = min(both / runs.goal.excess(quantized), first + noise_of(DEFAULT_FLOOR_DB))
-    # Each trial corrects the estimates, and the next lies between what held and what did not.
-    harms, low, high, held = ladder.harms, 0.0, 1 - WORTHWHILE, list[Room]()
-    for _ in track(range(_TRIALS), "pruning"):
-        fits = first + harms[:, None] + rounding <= _AIM * allowed
-        costs = np.where(fits, ladder.works[:, None] * times, np.inf)
-        place, precision = map(int, np.unravel_index(costs.argmin(), costs.shape))
-        if costs.min() <= low:
-            place = ladder.within((low + high) / 2 / times[precision])
-        if not (fits.any() and low < (cost := ladder.works[place] * times[precision]) < high):
-            break
-        seen.append(runs.measured(pruner.pruned(cuts := ladder.cuts(place)).model))
-        harm, excess = noise_of(seen[-1].closeness_db), runs.goal.excess(seen[-1], seen)
-        log.debug("%.0f%% of the work takes %.2f of the room", 100 * ladder.works[place], excess)
-        allowed = harm / np.clip(excess, 1 / _MOST_STEP, _MOST_STEP)
-        relative = ladder.harms / (ladder.harms[place] + 1e-30)
-        harms = max(harm - first, harm / 20) * relative**_MEASURED_POWER
-        if harm + rounding[precision] > allowed:
-            low = cost
-            continue
-        high, room_db = cost - WORTHWHILE / 2, decibels(1, allowed - harm)
-        safer = int(np.searchsorted(harms, harms[place] / _SAFER)) - 1
-        held = [Room(cuts, room_db)]
-        held += [Room(ladder.cuts(safer), room_db)] * bool(ladder.works[safer] < 1 - 2 * WORTHWHILE)
-    return held
-
-
-def _precisions(start: Allocation, noise: float) -> tuple[Array, Array]:
-    """The harm and the relative time of each point of the frontier, given the chosen one's harm."""
-    chosen = next((x for x in start.frontier if x.chosen), None)
-    if chosen is None:
-        return np.array([noise]), np.ones(1)
-    harms = [noise * noise_of(x.closeness_db - chosen.closeness_db) for x in start.frontier]
-    return np.array(harms), np.array([chosen.speedup / x.speedup for x in start.frontier])

@@ -10,18 +10,12 @@ from quantize_cli.prune.cuts import Cuts
 from quantize_cli.prune.pruner import Pruner
 from quantize_cli.prune.stream import UnsuitedToTokenPruning
 from quantize_cli.recipe.options import Scope
+from quantize_cli.search.climbing import WORTHWHILE, fastest_holding, fastest_proven
 from quantize_cli.search.goal import for_pruning
 from quantize_cli.search.quantizer import Allocation
 from quantize_cli.search.runs import Runs
 from quantize_cli.search.saved import Saved, saved_cuts
-from quantize_cli.search.thinning import (
-    WORTHWHILE,
-    Ladder,
-    Steps,
-    fastest_holding,
-    token_options,
-    width_options,
-)
+from quantize_cli.search.thinning import Ladder, Steps, token_options, width_options
 from quantize_cli.stages.prepare import Baseline
 from quantize_cli.verify.check import Check, typical
 
@@ -101,15 +95,23 @@ def decisions(
         return
     runs = _runs(pruner, check)
     options, notes = _free_options(pruner, runs)
-    ladder = Ladder(pruner, base, options)
-    if options and check.gates.min_speedup is not None:
+    if not options:
+        yield start.noting(*notes)
+        return
+    ladder, max_drop = Ladder(pruner, base, options), check.gates.max_drop
+    if check.gates.min_speedup is not None:
         yield _fast_enough(ladder, lack, check, decide).noting(*notes)
         return
-    for cuts, room_db in fastest_holding(ladder, start.allocation, runs) if options else ():
+    rooms = (
+        fastest_holding(ladder, start.allocation, runs)
+        if max_drop is None
+        else fastest_proven(ladder, runs, max_drop)
+    )
+    for cuts, room_db in rooms:
         # Where precisions had to pay for the pruning, it may have gained nothing.
         if (found := decide(cuts, room_db)).time < (1 - WORTHWHILE) * start.time:
             yield found.noting(*notes)
-    yield start.noting(*notes, *[_WHOLE] * bool(options))
+    yield start.noting(*notes, _WHOLE)
 
 
 def _runs(pruner: Pruner, check: Check) -> Runs:

@@ -108,7 +108,48 @@ def test_max_drop_takes_the_place_of_the_floor():
         for x in ({"task": "embed"}, {"task": "embed", "metric": same_sign, "max_drop": 10})
     )
     assert drop.status == "ok" and drop.floor is None
+    assert not any("searches on" in note for note in drop.notes)
     assert drop.pruning.width_share < (floor.pruning.width_share if floor.pruning else 1) - 0.1
+
+
+def test_the_first_model_that_the_labels_refuse_ends_the_climb(monkeypatch):
+    """Going on would let one of several pass by luck."""
+    model, samples = classifier(distinct=256, count=400)
+    exact = {
+        x["x"].tobytes(): y[0] for x, y in zip(samples, outputs_of(model, samples), strict=True)
+    }
+
+    def fails_in_a_band(outputs, inputs):
+        pairs = [
+            (exact[x["x"].tobytes()], y["logits"]) for x, y in zip(inputs, outputs, strict=True)
+        ]
+        errors = [np.square(b - a).sum() / np.square(a).sum() for a, b in pairs]
+        seen.append(-10 * np.log10(np.mean(errors) + 1e-30))
+        return 2 - np.mean(errors) / 1e4 - 0.5 * (band[0] < seen[-1] < band[1])
+
+    def closeness():
+        result = run(
+            (model, samples), prune_width="auto", metric=fails_in_a_band, max_drop=10
+        ).result
+        return result.pruning.outputs[0].pooled_sqnr_db
+
+    seen, band = [], (0, 0)
+    most_pruned = closeness()
+    band = most_pruned + 1.5, most_pruned + 7
+    assert closeness() > most_pruned + 6
+
+
+def test_samples_with_no_near_tie_do_not_license_large_errors():
+    model, samples = classifier(distinct=256, count=600)
+    logits = np.array([y[0][0] for y in outputs_of(model, samples)])
+    leads = np.diff(np.sort(logits)[:, -2:])[:, 0]
+    (last,) = (x for x in model.graph.node if "logits" in x.output)
+    last.output[0], gain = "plain", np.float32(2 / np.median(leads))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(gain, "gain"))
+    model.graph.node.append(onnx.helper.make_node("Mul", ["plain", "gain"], ["logits"]))
+    sure = [x for x, lead in zip(samples, leads, strict=True) if gain * lead > 2]
+    result = run((model, sure), prune_width="auto", task="classify").result
+    assert result.pruning.width_share < 0.9 and result.sqnr_db > 26
 
 
 def test_a_speed_is_reached_with_the_least_harm(monkeypatch):
