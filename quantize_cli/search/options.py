@@ -110,8 +110,7 @@ def _integer_scores(start: Allocation, trials: Trials) -> Allocation:
     )
     # Most models have no layer with that many rows, which spares them a run.
     if not (
-        quantizer.may_rewrite_attention
-        and any(quantizer.work[x.name] >= _LONG * x.parameters for x in dense)
+        quantizer.may_rewrite and any(quantizer.work[x.name] >= _LONG * x.parameters for x in dense)
     ):
         return start
     operands = {

@@ -11,6 +11,7 @@ from quantize_cli.emit import emit
 from quantize_cli.emit.half import compute_in_float16
 from quantize_cli.emit.ort_cpu.channel_padding import pad_channels
 from quantize_cli.emit.ort_cpu.integer_attention import score_in_integers
+from quantize_cli.emit.ort_cpu.patches import multiply_patches
 from quantize_cli.emit.ort_cpu.resize_copies import resize_by_copies
 from quantize_cli.emit.ort_cpu.stem import widen_stems
 from quantize_cli.plan.costs import Times
@@ -47,7 +48,8 @@ class Quantizer:
     """The Softmax nodes whose scores come from an integer product."""
 
     @property
-    def may_rewrite_attention(self) -> bool:
+    def may_rewrite(self) -> bool:
+        """Whether layers and attention may take the forms that suit onnxruntime's CPU kernels."""
         fmt = self.draft.format
         suits = fmt.target.processors and fmt.precision.multiplies_bytes and not fmt.half
         return bool(self.any_operator and suits)
@@ -67,12 +69,14 @@ class Quantizer:
         model, layers, target = self.draft.model, self.draft.layers, self.draft.format.target
         choices = self.draft.paired(choices)
         plan = place(model, layers, choices, target, self.draft.excluded)
-        if self.may_rewrite_attention and self.draft.format.own_operators:
+        if self.may_rewrite and self.draft.format.own_operators:
             apart = self.integer_attention | self.draft.excluded
             fusable = fusable_attentions(model, layers, choices)
             plan = replace(plan, fused={name: x for name, x in fusable if name not in apart})
         rounded = self.rounder.round_all(choices, self.ranges)
         written = emit(model, layers, plan, self.ranges, rounded)
+        if self.may_rewrite:
+            multiply_patches(written, model, plan)
         if self.integer_attention:
             score_in_integers(written, self.integer_attention)
         if not self.draft.format.half:

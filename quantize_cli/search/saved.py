@@ -168,7 +168,7 @@ def with_saved_choices(allocation: Allocation, saved: Saved) -> Allocation:
         f"The saved choices leave out {len(new)} of the layers, such as {next(iter(new), '')}."
     )
     attentions = frozenset(saved.integer_attention)
-    if attentions and not quantizer.may_rewrite_attention:
+    if attentions and not quantizer.may_rewrite:
         raise InputError(f"The saved integer attention does not go with these options. {_REDO}")
     if gone := attentions and sorted(attentions - find_attentions(draft.model).keys()):
         raise InputError(f"The saved attention {gone[0]!r} is not in this model. {_REDO}")

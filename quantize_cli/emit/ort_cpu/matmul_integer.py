@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_cli.emit.writer import Writer
+from quantize_cli.graph.edit import Builder
 from quantize_cli.graph.rewrite import operand
 from quantize_cli.plan.layers import Layer
 from quantize_cli.plan.types import RoundedLayer
@@ -16,7 +17,7 @@ def write_matmul_integer(
 ) -> None:
     x, weight = operand(node, 0), numbers.weights[0]
     scale, zero_point = writer.parameters(*writer.ranges.parameters(layer.input, 8), 8)
-    one = writer.shared("one", partial(_unfoldable_one, writer))
+    one = writer.shared("one", partial(unfoldable_one, writer))
     scales = writer.op("Mul", one, scale * weight.scale)
     matrix = writer.const(weight.codes if weight.axis == 1 else weight.codes.numpy().T)
     node.op_type = "MatMulInteger"
@@ -28,9 +29,9 @@ def write_matmul_integer(
     product.type = ir.TensorType(ir.DataType.INT32)
 
 
-def _unfoldable_one(writer: Writer) -> ir.Value:
+def unfoldable_one(build: Builder) -> ir.Value:
     """The fusion looks for a product of two scales, which as two constants would be folded away.
 
     Without the Abs, the runtime would run a copy of the DequantizeLinear for each layer.
     """
-    return writer.op("Abs", writer.op("DequantizeLinear", np.uint8(1), np.float32(1)))
+    return build.op("Abs", build.op("DequantizeLinear", np.uint8(1), np.float32(1)))
