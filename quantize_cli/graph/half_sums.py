@@ -1,4 +1,4 @@
-"""The error of sums that are kept in float16, as onnxruntime's ARM kernels keep them.
+"""The error of sums that are kept in float16, as onnxruntime's ARM and WebGPU kernels do.
 
 A product starts from the bias and rounds after every term. That would be far too slow in a graph,
 so the sum is made in a few parts. Each gets the rounding error of one running sum inside it, times
@@ -9,6 +9,7 @@ depends on nothing but the layer's input. A term of zero rounds nothing, and is 
 import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -27,11 +28,11 @@ _Part = tuple[ir.Value, ir.Value]
 """The sum of some of the terms, and the root of how many of them are not zero."""
 
 
-def with_float16_sums(model: ir.Model) -> ir.Model:
-    return with_float16_rounding(model, _sum_in_float16)
+def with_float16_sums(model: ir.Model, on_cpu: bool = True) -> ir.Model:
+    return with_float16_rounding(model, partial(_sum_in_float16, on_cpu))
 
 
-def _sum_in_float16(build: Builder, node: ir.Node) -> None:
+def _sum_in_float16(on_cpu: bool, build: Builder, node: ir.Node) -> None:
     if build.opset < _OLDEST_OPSET:
         return
     build.before(node)
@@ -39,7 +40,7 @@ def _sum_in_float16(build: Builder, node: ir.Node) -> None:
     if is_op(node, "GlobalAveragePool"):
         become_identity(node, _pooled(build, node))
         return
-    if is_op(node, "MatMul", "Gemm") and not _is_widened(node, build.opset):
+    if is_op(node, "MatMul", "Gemm") and not (on_cpu and _is_widened(node, build.opset)):
         parts = list(_dense_parts(build, node))
         if bias is not None and (beta := attribute(node, "beta", 1)) != 1:
             bias = build.op("Mul", bias, np.float32(beta))

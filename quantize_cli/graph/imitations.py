@@ -1,6 +1,7 @@
 """Rewrites with which onnxruntime's CPU provider gives the numbers of another runtime."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Literal, NamedTuple
 
 import onnx_ir as ir
@@ -10,7 +11,7 @@ from quantize_cli.graph.half_sums import with_float16_sums
 from quantize_cli.graph.htp import with_htp_sums
 from quantize_cli.graph.rounded import with_float16_rounding
 
-Imitation = Literal["rounded", "half-sums", "blockwise", "htp"]
+Imitation = Literal["rounded", "half-sums", "webgpu", "blockwise", "htp"]
 
 
 class Imitator(NamedTuple):
@@ -26,6 +27,9 @@ IMITATED: Mapping[str, Imitator] = {
     ),
     "half-sums": Imitator(
         with_float16_sums, "with the error of ARM's float16 sums, which x86 does not have"
+    ),
+    "webgpu": Imitator(
+        partial(with_float16_sums, on_cpu=False), "with the error of WebGPU's float16 sums"
     ),
     "blockwise": Imitator(
         with_blockwise_inputs,

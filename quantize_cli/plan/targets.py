@@ -90,6 +90,7 @@ _ROWS = (
         pair_safe=True,  # Under Node, the same file runs on the CPU's own kernels.
         own_operators=True,
         for_transformers_js=True,
+        imitations=(("float16", "webgpu"),),
     ),
     Target(
         name="openvino",

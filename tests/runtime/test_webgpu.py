@@ -113,4 +113,4 @@ def test_each_variant_of_an_encoder_is_too(tmp_path):
         ((found,),) = elsewhere.webgpu(
             tmp_path / "web" / result.parts[0].file, [{"input_ids": IDS}]
         )
-        assert sqnr_db(exact, found) > min(result.outputs[0].pooled_sqnr_db - 2, 45), result.variant
+        assert sqnr_db(exact, found) > result.outputs[0].pooled_sqnr_db - 2, result.variant
