@@ -142,7 +142,7 @@ def _model_key(draft: Draft, source_sha256: str, pruning: PruneOptions) -> str:
     pruned = [getattr(pruning, f"prune_{name}") for name in _PRUNING_IN_KEY]
     parts = [source_sha256, draft.format.target.units == "all", pruned]
     if pruning.prune_tokens is not None and pruning.prune_merge:
-        parts.append("merged")
+        parts.append("merged by keys")
     if draft.refinements or pruning.prune_width is not None:
         parts += [fingerprint(layer.weight.tensor) for layer in draft.layers.values()]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
