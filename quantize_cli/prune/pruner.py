@@ -84,7 +84,8 @@ class Pruner:
             raise InputError(
                 f"--prune-width needs {site.depth:,} rows, such as tokens or pixels, to refit "
                 f"{site.name}, and the {len(self.fit):,} samples that it may fit give "
-                f"{counts[site.name]:,}. Give about {needed:,} samples, with --samples {needed}."
+                f"{counts[site.name]:,}. Give about {needed:,} samples, "
+                f"and --samples {needed} to read them all."
             )
         sites = {name: x for name, x in self.sites.items() if name not in short}
         return Surgery(self.model, sites, self._joins(), rows, self.driver.machine.threads)

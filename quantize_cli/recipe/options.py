@@ -85,6 +85,10 @@ class PruneOptions:
         given = {"--prune-width": self.prune_width, "--prune-tokens": self.prune_tokens}
         return {flag: share for flag, share in given.items() if share is not None}
 
+    @property
+    def is_auto(self) -> bool:
+        return "auto" in self.shares.values()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gates:

@@ -82,7 +82,7 @@ def resolve(options: Options) -> Recipe:
     fastest = any_operator and fmt.simulated_bits is None
     by_rule = fastest and target.is_portable and precision.static_bits == 8
     limits = options.min_sqnr, options.min_agreement, options.max_drop
-    refits, is_auto = options.prune_width is not None, "auto" in options.shares.values()
+    refits, is_auto = options.prune_width is not None, options.is_auto
     if is_auto and options.stats:
         raise InputError(
             "--stats holds one model's statistics, and pruning with auto tries several. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -46,7 +47,7 @@ def _description(inspection: Inspection) -> Iterator[Row]:
     yield from (Row("Outputs", _port(port)) for port in inspection.outputs)
     operators = [f"{n:,} {op_type}" for op_type, n in inspection.operators.items()]
     yield Row("Operators", words.listing(operators, _SHOWN) or "none")
-    for key, text in sorted(inspection.provenance.items(), key=lambda x: x[0].startswith(_KEPT)):
+    for key, text in sorted(inspection.provenance.items(), key=lambda x: _place(x[0])):
         layer = key.removeprefix(_KEPT)
         yield (
             Row("Provenance", f"{key} {text}") if layer == key else Row("Kept", f"{text}: {layer}")
@@ -89,3 +90,8 @@ def _cells(layer: InspectedLayer) -> tuple[str, ...]:
         (layer.activation_type or "-") + (", dynamic" if layer.dynamic else ""),
         f"{layer.kernel} ({arithmetic})" if layer.kernel else "-",
     )
+
+
+def _place(key: str) -> list[str]:
+    """What layers kept comes last, with layer 2 before layer 10."""
+    return [x.zfill(9) for x in re.split(r"(\d+)", key)] if key.startswith(_KEPT) else []

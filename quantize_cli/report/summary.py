@@ -236,7 +236,7 @@ def task_change(task: TaskScore) -> str:
 def pruning_rows(pruning: Pruning, verbose: bool) -> Iterator[Row]:
     alone = output_lines(pruning.outputs, verbose)
     if pruning.speedup is not None:
-        alone.insert(0, words.times(pruning.speedup, "faster", "slower"))
+        alone.insert(0, words.times(pruning.speedup, "faster", "slower") + ", both in float")
     if pruning.task:
         alone.append(task_line(pruning.task))
     yield from (Row("Pruning", line) for line in _kept_lines(pruning, verbose))

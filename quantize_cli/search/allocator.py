@@ -119,6 +119,8 @@ def _most_faithful(table: CostTable, runs: Runs, default: Allocation) -> Allocat
             over[1] = size_on_disk(model) / check.gates.max_size
         figures = table.figures_of(point)
         seen.append((max(np.nanmax(over), 1), figures[HARM], point))
+        if check.recipe.pruning.is_auto and seen[-1][0] == 1:
+            break  # What is spare does more good where less is pruned.
         point = table.most_faithful(np.where(np.isnan(over), unnamed, figures[1:] / over / 1.003))
         held, missed = ([x for by, _, x in seen if (by == 1) == side] for side in (True, False))
         if held and missed and any(point.is_like(other) for *_, other in seen):

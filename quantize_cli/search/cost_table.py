@@ -95,7 +95,7 @@ class CostTable:
         """Within these limits on time and size, or else the nearest to them."""
         figures = self._frontier.figures
         limits = np.fmin(limits, [np.inf, self._in_float[SIZE] / SMALLER])
-        beyond = (figures[:, 1:] / limits).clip(1).prod(axis=1)
+        beyond = (figures[:, 1:] / (limits + 1e-30)).clip(1).prod(axis=1)
         return self._least(figures[:, HARM], beyond == beyond.min())
 
     def cost(self, allocation: Allocation) -> float:

@@ -1,5 +1,6 @@
 """Which heads, channels and tokens go: as the user says, as saved, or as the floor allows."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,9 +24,10 @@ _NO_SITE = (
     "it has no attention, MLP or convolutional block whose inner tensors only its own layers read"
 )
 _WHOLE = "Nothing more was pruned, since that would not be clearly faster within the limits."
-_TIMINGS = 3  # For --min-speedup. Each takes one quantization.
-_SPEED_ROOM = 1.03, 1.12  # Over the limit: enough for the final timing, and no harm for more.
-_UNPRUNABLE = 0.25  # Of the time, until a timing shows it: what lies between the products.
+_TIMINGS = 4  # For --min-speedup. Each takes one quantization.
+_SPEED_ROOM = 1.06, 1.15  # Over the limit: enough for the final timing, and no harm for more.
+_UNPRUNABLE = 0.25, 0.6
+"""Of the time, what lies between the products: until a timing shows it, and at most."""
 
 
 class Decision(NamedTuple):
@@ -87,7 +89,7 @@ def decisions(
         return
     base = check.shared.once("fixed cuts", lambda: fixed_cuts(pruner, check))
     start = decide(base, None)
-    if "auto" not in pruner.options.shares.values():
+    if not pruner.options.is_auto:
         yield start
         return
     if check.gates.min_speedup is not None and (lack := _lack(start, check)) <= 1:
@@ -143,14 +145,16 @@ def _lack(found: Decision, check: Check) -> float:
 
 def _fast_enough(ladder: Ladder, lack: float, check: Check, decide: Decide) -> Decision:
     """The least harm that reaches the speed, or else the nearest to it."""
-    fixed, tried = _UNPRUNABLE, dict[int, tuple[float, Decision]]()
+    (fixed, most_fixed), tried = _UNPRUNABLE, dict[int, tuple[float, Decision]]()
+    work, own, aim = 1.0, lack, math.sqrt(_SPEED_ROOM[0] / _SPEED_ROOM[1])
     while len(tried) < _TIMINGS:
-        if (place := ladder.within((1 / lack - fixed) / (1 - fixed))) in tried:
+        wanted = ((fixed + (1 - fixed) * work) * aim / own - fixed) / (1 - fixed)
+        # One disturbed timing must not cost the whole model.
+        if (place := ladder.within(max(wanted, work / 2))) in tried:
             break
         own = _lack(found := decide(ladder.cuts(place), None), check)
         tried[place], work = (own, found), ladder.works[place]
-        if _SPEED_ROOM[0] / _SPEED_ROOM[1] < own <= 1 or work >= 1:
+        if aim**2 < own <= 1 or work >= 1:
             break
-        # With a little more room, so that a near miss is not followed by another.
-        fixed = min((_SPEED_ROOM[0] * own / lack - work) / (1 - work), 0.9)
+        fixed = min(max((own / lack - work) / (1 - work), 0), most_fixed)
     return tried[min(tried, key=lambda x: (max(tried[x][0], 1), x))][1]

@@ -28,6 +28,10 @@ _ENOUGH_QUANTIZED = 0.8  # With fewer of its weights in 8 bits, a model is under
 _INNER = re.compile("present|past|cache|attention|hidden", re.IGNORECASE)
 """Outputs that only show a model's inner workings."""
 _SMALLER_STILL = "--weights int4 halves the dense layers again. For onnxruntime, add --form ort."
+_SCORED_ONLY = (
+    "The score judges this pruning, in place of the floor. Many answers differ from the float "
+    "model's, and more will on data of another kind."
+)
 _BLOCKED_LAYOUT = "com.microsoft.nchwc"
 
 
@@ -67,9 +71,10 @@ def with_verdict(result: Result, model: ir.Model, doubts: Sequence[Doubt], check
 def _with_floor(result: Result, recipe: Recipe) -> Result:
     """What a given share or --max-drop loses was asked for, and the score shows if it matters."""
     is_asked = recipe.gates.max_drop is not None or {*recipe.pruning.shares.values()} != {"auto"}
-    if not result.outputs or (result.pruning and result.task and is_asked):
-        return result
     found, fmt = result.agreement, recipe.format
+    if not result.outputs or (result.pruning and result.task and is_asked):
+        notes = (_SCORED_ONLY,) * bool(found and found.percent < found.floor)
+        return replace(result, notes=(*notes, *result.notes))
     wanted = Requirement(
         *(("min-agreement", found.floor) if found else ("min-sqnr", recipe.gates.floor_db))
     )
@@ -81,6 +86,10 @@ def _with_floor(result: Result, recipe: Recipe) -> Result:
         return replace(result, floor=floor, notes=(note, *notes) if floor.needed else notes)
     steps = (
         (result.output, None),  # Another tool's file.
+        (
+            result.pruning and recipe.pruning.is_auto and recipe.gates.min_speedup,
+            "ask for less speed",
+        ),
         (result.pruning, "prune less"),
         (not recipe.effort.searches, "leave out --effort fast"),
         (

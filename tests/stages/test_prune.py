@@ -109,6 +109,7 @@ def test_max_drop_takes_the_place_of_the_floor():
     )
     assert drop.status == "ok" and drop.floor is None
     assert not any("searches on" in note for note in drop.notes)
+    assert "in place of the floor" in drop.notes[0]
     assert drop.pruning.width_share < (floor.pruning.width_share if floor.pruning else 1) - 0.1
 
 
@@ -152,23 +153,41 @@ def test_samples_with_no_near_tie_do_not_license_large_errors():
     assert result.pruning.width_share < 0.9 and result.sqnr_db > 26
 
 
-def test_a_speed_is_reached_with_the_least_harm(monkeypatch):
-    def by_weights(check, first, *others):
-        """As if half of the time were that of the dense layers."""
+def time_by_weights(monkeypatch, disturbed=lambda _: 1):
+    """As if half of the time were that of the dense layers."""
+
+    def speeds(check, first, *others):
         sizes = [
             dense_weights(onnx.load(x) if isinstance(x, Path) else ir.to_proto(x))
             for x in (first, *others)
         ]
-        ratios = [2 / (1 + size / sizes[0]) for size in sizes[1:]]
+        ratios = [2 / (1 + x / sizes[0]) * disturbed(x / sizes[0]) for x in sizes[1:]]
         return [Speed(1, 1 / x, x, x, x, 9, 1, "CPUExecutionProvider") for x in ratios]
 
-    monkeypatch.setattr(Check, "speeds", by_weights)
+    monkeypatch.setattr(Check, "speeds", speeds)
+
+
+def test_a_speed_is_reached_with_the_least_harm(monkeypatch):
+    time_by_weights(monkeypatch)
     case = classifier(distinct=256)
     slow, fast, met = (
         run(case, prune_width="auto", min_speedup=x).result for x in (1.15, 1.4, 0.9)
     )
     assert 1.15 < slow.speed.speedup < 1.3 < 1.4 < fast.speed.speedup < 1.6
     assert slow.sqnr_db > fast.sqnr_db and met.pruning is None
+    assert fast.next_step == "ask for less speed"
+
+
+def test_one_slow_timing_does_not_cost_the_whole_model(monkeypatch):
+    shares = []
+
+    def slow_at_first(share):
+        shares.extend([share] if share < 0.95 else [])
+        return 0.85 if share in shares[:1] else 1
+
+    time_by_weights(monkeypatch, slow_at_first)
+    result = run(classifier(distinct=256), prune_width="auto", min_speedup=1.1).result
+    assert result.status == "ok" and result.speed.speedup < 1.3 and min(shares) > 0.3
 
 
 def test_too_few_rows_name_the_number_of_samples_that_will_do():
