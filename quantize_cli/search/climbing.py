@@ -18,7 +18,7 @@ from quantize_cli.tasks.judge import Standing
 
 WORTHWHILE = 0.05  # Of the time. For less, a model is not fitted to the user's samples.
 _TRIALS, _AIM, _RECALIBRATED = 3, 0.9, 1.25
-_MOST_STEP, _NEAR = 6, 3  # Times the harm.
+_MOST_STEP, _NEAR = 6, 4  # Times the harm.
 _SAFER = 2.5  # Times less harm, for a second try, and from one rung to the next.
 _FIRST_RUNG_DB, _RUNGS = 30.0, 5
 _ROUNDING_SHARE = 1 / 6  # Of pruning's harm. Rounding that adds no more changes few verdicts.
@@ -77,9 +77,9 @@ def fastest_holding(ladder: Ladder, start: Allocation, runs: Runs) -> list[Room]
         return int(costs.argmin()) if costs.min() < 1 - WORTHWHILE else None
 
     def is_known(place: int) -> bool:
-        """Whether a trial that held is hardly slower, or there is a near one on each side."""
+        """Whether a trial had about this work, or there is a near one on each side."""
         near = [x for x in seen if 1 / _NEAR < shares[x] / shares[place] < _NEAR]
-        is_close = any(0 <= works[x] - works[place] < WORTHWHILE / 2 for x in seen)
+        is_close = any(abs(works[x] - works[place]) < WORTHWHILE / 2 for x in seen)
         return is_close or (bool(near) and min(near) < place < max(near))
 
     for _ in track(range(_TRIALS), "pruning"):
@@ -95,9 +95,10 @@ def fastest_holding(ladder: Ladder, start: Allocation, runs: Runs) -> list[Room]
         nearest = min(found, key=lambda x: abs(np.log(found[x])))
         allowed = noise_of(seen[nearest].closeness_db) / found[nearest]
         shares = _through(found, ladder.harms + first)
-    # Between two trials the estimates are as good as a third, but not beyond them.
-    place = fastest((works <= works[min(seen)]) & (works >= works[max(seen)])) if seen else None
-    if place is None:
+    # Between two trials, or just short of one, the estimates are as good as another.
+    tried = works[list(seen)]
+    is_sure = (works >= tried.min(initial=1)) & (works < tried.max(initial=0) + WORTHWHILE / 2)
+    if (place := fastest(is_sure & (works < 1 - WORTHWHILE))) is None:
         return []
     safer = max(int(np.searchsorted(shares, shares[place] / _SAFER)) - 1, 0)
     tries = [place, safer] if works[safer] < 1 - 2 * WORTHWHILE else [place]

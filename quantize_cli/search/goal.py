@@ -17,7 +17,7 @@ _CAUTION = 0.65  # Of the 95% interval's reach: nine of ten models that meet thi
 _MOST_ROOM = 1.5  # Times the fault. A few samples give an interval too wide to steer by.
 _COUNT_NOISE = 1.62  # Of a count's root, for nine checks in ten to meet their own bound.
 _UNDER_PRUNING_DB = 6.0  # Noise this far under what pruning itself loses is not worth any time.
-_PRUNING_CAUTION, _PRUNING_MOST_ROOM = 1.15, 1.75
+_PRUNING_CAUTION, _PRUNING_MOST_ROOM = 1.8, 1.75
 _CROSSING = 0.4  # Of a normal error's spread: how far it moves a lead towards 0, on average.
 _NEAR_DB = 6.0  # Within this, near ties flip in proportion to the size of the noise.
 
@@ -120,5 +120,8 @@ def for_pruning(goal: Goal, gates: Gates, judge: Judge) -> Goal:
 
 
 def _with_room(aim: Aim) -> Aim:
-    """Pruning is searched right up to the limit, where rounding mostly stops well short of it."""
+    """Pruning is searched right up to the limit, where rounding mostly stops well short of it.
+
+    Its errors also come in bursts, which change more answers than their mean size foretells.
+    """
     return aim._replace(caution=max(aim.caution, _PRUNING_CAUTION), most_room=_PRUNING_MOST_ROOM)

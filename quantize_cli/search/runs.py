@@ -50,7 +50,7 @@ class Runs:
         many, few = map(min, map(max, wanted, least), _MOST_SAMPLES)
         if prunes:  # It flatters the samples that it fits, and its errors vary more among them.
             many = len(choose) - choose.fitted or many
-            few = min(max(3 * few, affordable), _MOST_SAMPLES[1])
+            few = min(max(2 * few, affordable), _MOST_SAMPLES[1])
 
         plain = check.trials_on(choose.first(many), model)
         plain = replace(plain, driver=check.driver.briefly())

@@ -32,10 +32,10 @@ Steps = list[tuple[Cuts, float]]
 """One site's or one layer's, each with its harm."""
 
 
-def noise_on_few(model: ir.Model, runs: Runs) -> float:
+def noise_on_few(model: ir.Model, runs: Runs, times: int = 1) -> float:
     """Of the outputs, by their mean error. One near tie would decide a task's loss, or a square."""
-    judge, (answers, _) = runs.trials.judge, runs.trials.answers(model, runs.arithmetic, runs.few)
-    errors = []
+    answers, _ = runs.trials.answers(model, runs.arithmetic, times * runs.few)
+    judge, errors = runs.trials.judge, []
     for exact, sample, answer in zip(judge.reference, judge.samples, answers, strict=False):
         found = Signal([exact], [sample], judge.setup).qualities([answer], proves=False)
         read = [x for x in found if judge.task and x.name in judge.task.outputs] or found
@@ -85,7 +85,8 @@ def token_options(pruner: Pruner, runs: Runs) -> Iterator[Steps]:
     """All schedules are one row, since each selection has only what the earlier ones left."""
     gains, schedules = dict[int, float](), Steps()
     for number in track(pruner.token_layers(_TOKEN_PARTS), "weighing tokens"):
-        harm = noise_on_few(pruner.pruned(Cuts({}, {number: _PROBED_SHARE})).model, runs)
+        # A few of these decide the whole schedule, where the errors of many sites average out.
+        harm = noise_on_few(pruner.pruned(Cuts({}, {number: _PROBED_SHARE})).model, runs, times=3)
         gains[number] = harm / (1 - _PROBED_SHARE) ** _TOKEN_POWER
     for count in range(1, _MOST_SELECTIONS + 1):
         for layers, left in product(combinations(gains, count), combinations(_TOKEN_SHARES, count)):
