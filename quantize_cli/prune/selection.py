@@ -19,7 +19,7 @@ HIDDEN_BELOW = SOFT_MASK + 1
 position bias does that for every query."""
 
 _FLOAT, _INT = ir.DataType.FLOAT, ir.DataType.INT64
-_NO_SCORE, _FAR = np.float32(-1), np.float32(1e15)
+_NO_SCORE, _LEAST_DISTANCE = np.float32(-1), np.float32(1e-4)
 
 
 @dataclass(frozen=True)
@@ -120,11 +120,17 @@ def _scores(
 def _loss_if_merged(
     builder: Builder, scores: ir.Value, hosts: ir.Value, distances: ir.Value
 ) -> ir.Value:
-    """A token is missed little, however much attention it gets, if one like it gets more."""
+    """A token is missed little, however much attention it gets, if one like it gets more.
+
+    Every value keeps a modest range, since an accelerator rounds these too.
+    """
     own, other = (builder.op("Unsqueeze", x, integers(n)) for x, n in ((scores, 1), (hosts, 2)))
-    to_better = builder.op("Where", builder.op("Greater", other, own), distances, _FAR)
-    gap = builder.reduce("ReduceMin", to_better, 1, 0)
-    return builder.op("Mul", scores, builder.op("Mul", gap, gap))
+    farthest = builder.reduce("ReduceMax", builder.reduce("ReduceMax", distances, 2), 1)
+    farthest = builder.op("Max", farthest, _LEAST_DISTANCE)
+    to_better = builder.op("Where", builder.op("Greater", other, own), distances, farthest)
+    gap = builder.op("Div", builder.reduce("ReduceMin", to_better, 1), farthest)
+    gap = builder.op("Abs", builder.op("Squeeze", gap, integers(1)))
+    return builder.op("Mul", builder.op("Sqrt", scores), gap)
 
 
 def _share_of(builder: Builder, count: Length, share: Fraction) -> Length:

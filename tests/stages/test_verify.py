@@ -131,6 +131,12 @@ def test_padding_is_still_seen_where_the_target_softens_masks():
     assert losses[1].outputs[0].sqnr_db == pytest.approx(losses[0].outputs[0].sqnr_db, abs=0.1)
 
 
+def test_an_accelerator_s_rounding_still_picks_the_tokens_that_matter():
+    case = encoder_case("vit-script-eager-14")
+    cpu, qnn = (run(case, prune_tokens=0.7, effort="fast", target=x) for x in ("cpu", "qnn"))
+    assert qnn.result.outputs[0].pooled_sqnr_db > cpu.result.outputs[0].pooled_sqnr_db - 3
+
+
 def test_a_large_loss_from_pruning_is_warned_of_unless_a_task_score_judges_it():
     case, options = encoder_case("vit-script-eager-14"), {"prune_tokens": 0.5, "effort": "fast"}
     unscored, scored = (run(case, **options, **x).result for x in ({}, {"metric": lambda *_: 1.0}))

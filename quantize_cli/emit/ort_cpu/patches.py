@@ -9,8 +9,15 @@ import onnx_ir as ir
 
 from quantize_cli.emit.ort_cpu.integer_conv import dequantize_of, is_dense, is_integer, weight_shape
 from quantize_cli.emit.ort_cpu.matmul_integer import unfoldable_one
-from quantize_cli.graph.edit import Builder, attribute, input_at, name_of, remove_unused
-from quantize_cli.graph.rewrite import constant_operand, nodes_of, operand
+from quantize_cli.graph.edit import (
+    Builder,
+    attribute,
+    input_at,
+    is_constant,
+    name_of,
+    remove_unused,
+)
+from quantize_cli.graph.rewrite import constant_operand, is_shared, nodes_of, operand
 from quantize_cli.numerics.tensors import Array
 from quantize_cli.plan.types import Plan
 
@@ -38,7 +45,9 @@ def _takes_patches(conv: ir.Node) -> bool:
     is_plain = attribute(conv, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and is_dense(conv)
     is_bare = not any(attribute(conv, "pads", [])) and max(attribute(conv, "dilations", [1])) == 1
     tiles = len(kernel) == 2 and min(kernel) > 1 and list(attribute(conv, "strides", [])) == kernel
-    return is_plain and is_bare and tiles
+    bias = input_at(conv, 2)
+    is_own = not is_shared(operand(conv, 1)) and (bias is None or is_constant(bias))
+    return is_plain and is_bare and tiles and is_own
 
 
 def _as_dense(build: Builder, conv: ir.Node) -> ir.Value:
