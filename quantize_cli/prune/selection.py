@@ -19,7 +19,7 @@ HIDDEN_BELOW = SOFT_MASK + 1
 position bias does that for every query."""
 
 _FLOAT, _INT = ir.DataType.FLOAT, ir.DataType.INT64
-_NO_SCORE, _LEAST_DISTANCE = np.float32(-1), np.float32(1e-4)
+_NO_SCORE, _LEAST_DISTANCE, _TIE_STEP = np.float32(-1), np.float32(1e-4), np.float32(3e-7)
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,13 @@ def select_tokens(
 
     Where the others will be merged, `distances` are the squared ones between the tokens.
     """
-    first = builder.op("Equal", positions(builder, length), first_token(builder, real))
+    places = positions(builder, length)
+    first = builder.op("Equal", places, first_token(builder, real))
     scores = _scores(builder, weights, real, first, policy.score)
     if distances is not None:
+        # Of exact copies, the earlier stands in for the later.
+        later = builder.op("Mul", builder.op("Cast", places, to=_FLOAT), _TIE_STEP)
+        scores = builder.op("Div", scores, builder.op("Add", later, np.float32(1)))
         hosts = builder.op("Where", first, _NO_SCORE, scores) if policy.keep_first else scores
         hosts = hosts if real is None else builder.op("Where", real, hosts, _NO_SCORE)
         scores = _loss_if_merged(builder, scores, hosts, distances)

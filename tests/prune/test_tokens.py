@@ -156,10 +156,11 @@ def test_a_mean_of_all_but_the_first_token_counts_merged_copies():
     assert_close(run(prune(model, 0.9).model, feed), run(model, feed))
 
 
-def test_a_rare_token_stays_while_a_more_attended_one_has_a_near_copy():
+@pytest.mark.parametrize("factor", [1, 1.00001])
+def test_a_rare_token_stays_while_a_more_attended_one_has_a_copy(factor):
     model = encoder("none")
     feed = feed_for(model, (12,) * 8)
-    feed["x0"][:, 7:] = feed["x0"][:, 2:7] * 1.00001
+    feed["x0"][:, 7:] = feed["x0"][:, 2:7] * factor
     pruned = prune(model, 0.58, layers=(1,)).model
     assert_close(run(pruned, feed), run(model, feed))
 
